@@ -103,6 +103,28 @@ class Bucketed(Communicator):
             tickets = [self._send(group, tensor, name, False, source) for (name, tensor), source in pairs]
             return [self._receive(ticket) for ticket in reversed(tickets)]
 
+    @property
+    def checks_ranks(self) -> bool:
+        """Whether a step starts with the check that the ranks agree. It does not if a subclass takes over the step."""
+        return not self._overrides(*_STEP_CALLS)
+
+    def start_check(self, tensor: Tensor, name: str, seconds: float | None) -> bool:
+        """Starts the check of the step in which a registered tensor is about to be sent, unless it is under way.
+
+        Says whether it has passed within `seconds`, after which `send_step` never waits. With None it waits for the
+        outcome, and raises if the ranks disagree.
+        """
+        group = self._registered[name]
+        if not group.step:
+            group.check_entry(name, self.framework.locate(tensor))
+        step = group.step or self._open(group, None)
+        assert step.exchange
+        with self._flight.guard():
+            if seconds is not None:
+                return step.exchange.check.passes_within(seconds, step.timeout)
+            step.exchange.check.require(step.timeout)
+        return True
+
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
         group = self._registered.get(name)
         if not (group and group.step) and self._overrides(*_PAYLOAD_CALLS):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from typing import Any, ClassVar, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, ClassVar, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -19,10 +19,13 @@ from grace_dl.engine.giving_up import SharedTask
 from grace_dl.engine.ledger import MOST_RANKS, Ledger
 from grace_dl.engine.pairing import Pairing
 from grace_dl.engine.parts import defined_by_user
+from grace_dl.engine.plain import PlainSliced
 from grace_dl.engine.routes import Router
+from grace_dl.engine.snapshot import Snapshot
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.kernels.arrays import place_of
-from grace_dl.methods.job import State
+from grace_dl.kernels.dtypes import FLOAT32
+from grace_dl.methods.job import Spec, State
 from grace_dl.methods.schemes.sliced import SLICE_RESIDUALS
 from grace_dl.methods.settings import SETTINGS, read_setting
 from grace_dl.transports.base import Transport
@@ -162,6 +165,21 @@ class Communicator:
         router = Router(self._router().transport, Ledger())
         return gather_values(router, "grace.objects", value, "the optimizer's first step", self._seconds())
 
+    def undo_for(self, name: str) -> Callable[[], None]:
+        """Call it before a tensor is sent. What it returns takes the tensor's state back there, once the step is over.
+
+        All ranks must undo the same tensors. The DDP hook does so where DDP drops the result.
+        """
+        pairing = self._begin() if self._loaded else self._pair()
+        names = [name] if pairing.fused else PlainSliced.names(Spec(name, (), FLOAT32, 0), self.world_size)
+        snapshot = Snapshot(pairing, self._router(), names)
+
+        def undo() -> None:
+            snapshot.restore()
+            self._after_undo()
+
+        return undo
+
     def step(self, tensor: Tensor, name: str) -> Tensor:
         """The ranks' mean as a new tensor. Waits for them, so all must call it in the same order."""
         source = self.framework.to_array(tensor)
@@ -282,6 +300,9 @@ class Communicator:
 
     def _after_loading(self) -> None:
         """Called when a checkpoint has replaced the state."""
+
+    def _after_undo(self) -> None:
+        """Called when a tensor has got back the state that it had before the last step."""
 
     def _after_sync(self) -> None:
         """Called when an elastic state has given all ranks the same counters."""

@@ -42,6 +42,10 @@ class Check:
             self._agreed = len({digest.tobytes() for digest in self._task.complete(timeout)}) == 1
         return bool(self._agreed)
 
+    def passes_within(self, seconds: float, timeout: float) -> bool:
+        """Running out of `seconds` is no failure."""
+        return self._task.can_advance(seconds) and self.passed(timeout)
+
     def require(self, timeout: float) -> None:
         if not self.passed(timeout):
             what = "finding out how the ranks differ"

@@ -43,8 +43,8 @@ class Task:
         except StopIteration as stop:
             self.finished, self.value = True, stop.value
 
-    def can_advance(self) -> bool:
-        return all(pending.done() for pending in self._pending)
+    def can_advance(self, seconds: float = 0) -> bool:
+        return all(pending.wait(seconds) if seconds else pending.done() for pending in self._pending)
 
     def advance(self, timeout: float) -> None:
         """Waits for its collectives, and runs up to the next ones."""

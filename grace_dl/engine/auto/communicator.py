@@ -89,6 +89,12 @@ class Auto(Bucketed):
         with self._watch():
             return super().step_all([(name, self._outgoing(name, tensor)) for name, tensor in named])
 
+    def start_check(self, tensor: Tensor, name: str, seconds: float | None) -> bool:
+        if self._has_nothing_to_do() or self._flight.steps:
+            return super().start_check(tensor, name, seconds)
+        with self._watch():
+            return super().start_check(self._outgoing(name, tensor), name, seconds)
+
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
         if self._has_nothing_to_do():
             return super().send_step(tensor, name)
