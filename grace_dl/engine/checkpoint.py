@@ -96,19 +96,27 @@ def capture(pairing: Pairing) -> Tree:
     }
 
 
-def seal(pairing: Pairing, ranks: list[Tree]) -> dict[str, Any]:
+def seal(pairing: Pairing, ranks: list[Tree], **header: Any) -> dict[str, Any]:
     checkpoint = {
         "format": FORMAT,
         "written_by": __version__,
         **pairing.labels,
         "world_size": pairing.ledger.world,
         "ranks": ranks,
+        **header,
     }
     return map_leaves({**checkpoint, "checksum": checksum_of(checkpoint)}, pairing.framework.to_saved)
 
 
-def unseal(pairing: Pairing, saved: Any) -> Tree:
-    """A copy of a checkpoint, once it is sure to be whole and of this method."""
+def empty(pairing: Pairing) -> dict[str, Any]:
+    """What is saved while compression is off."""
+    state: Tree = {path: {} for path in pairing.builtin_stores()}
+    own = {"rank": 0, "dense_bytes": 0, "sent_bytes": 0, "tensors": {}, "state": state, "parts": {}}
+    return seal(pairing, [own], world_size=1, off=True)
+
+
+def verified(framework: Framework, saved: Any) -> Tree:
+    """A copy of a checkpoint, once it is sure to be whole."""
     if not isinstance(saved, Mapping) or type(saved.get("format")) is not int or saved["format"] < 1:
         raise CheckpointError("This is not a grace checkpoint. Pass what state_dict() or gather_state_dict() returned.")
     if saved["format"] != FORMAT:
@@ -117,13 +125,31 @@ def unseal(pairing: Pairing, saved: Any) -> Tree:
             f"{__version__} reads format {FORMAT}. Upgrade grace_dl."
         )
     try:
-        checkpoint = to_arrays(pairing.framework, saved, "The checkpoint")
+        checkpoint = to_arrays(framework, saved, "The checkpoint")
         checksum = checksum_of(checkpoint)
     except (TypeError, RuntimeError) as error:  # A tensor without values, or containers that hold themselves.
         raise CheckpointError(f"The checkpoint cannot be read: {error}") from error
     if type(checkpoint.get("checksum")) is not int or checkpoint["checksum"] != checksum:
         raise CheckpointError("The checkpoint does not match its checksum: it was cut short or edited. Load another.")
     check_header(checkpoint)
+    return checkpoint
+
+
+def first_with_unsent_gradient(checkpoint: Tree) -> str | None:
+    check_ranks(checkpoint, {})
+    for own in checkpoint["ranks"]:
+        for path in (path for path in own["state"] if not path.endswith((SHARED, ".momentums"))):
+            for name, kept in own["state"][path].items():
+                if isinstance(kept, np.ndarray) and kept.dtype in FLOATS and as_float32(kept).any():
+                    return name
+    return None
+
+
+def unseal(pairing: Pairing, saved: Any) -> Tree:
+    """A copy of a checkpoint, once it is sure to be whole and of this method."""
+    checkpoint = verified(pairing.framework, saved)
+    if checkpoint.get("off") is True:
+        return empty(pairing)
     for role, label in pairing.labels.items():
         if checkpoint[role] != label:
             raise CheckpointError(

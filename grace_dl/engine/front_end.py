@@ -13,7 +13,8 @@ from grace_dl.engine.bucketed import COMMUNICATORS
 from grace_dl.engine.builtin import BuiltinCompressor, BuiltinMemory, kept_tensors
 from grace_dl.engine.communicator import Communicator
 from grace_dl.engine.framework import Framework
-from grace_dl.engine.params import AUTO, read_params
+from grace_dl.engine.off import Off
+from grace_dl.engine.params import AUTO, OFF, means_off, read_params
 from grace_dl.engine.parts import Compressor, Memory
 from grace_dl.methods.catalogue import CODECS, MEMORIES
 
@@ -81,14 +82,19 @@ class FrontEnd:
                 (self.Communicator, kind),
                 __doc__=kind.__doc__,
             )
-            for route, kind in {**COMMUNICATORS, AUTO: Auto}.items()
+            for route, kind in {**COMMUNICATORS, AUTO: Auto, OFF: Off}.items()
         }
         for name in _CUDA_ALIASES:
             setattr(self._module(f"compressor.{name}"), f"{CODECS[name].class_name}_CUDA", self.compressors[name])
         self._module("helper").grace_from_params = self.grace_from_params
 
-    def grace_from_params(self, params: Mapping[str, Any] | str) -> Any:
-        """The grace object that a dict with GRACE's keys, or a string such as 'topk:0.01', describes."""
+    def grace_from_params(self, params: Mapping[str, Any] | str | None) -> Any:
+        """The grace object that a dict with GRACE's keys, or a string such as 'topk:0.01', describes.
+
+        With None, "" or "off" its `is_off` is True, and its calls are harmless.
+        """
+        if params is None or means_off(params):
+            return self.communicators[OFF](self.compressors["none"](), self.memories["none"]())
         (codec, of_codec), (feedback, of_memory), (route, of_communicator) = read_params(params)
         if route == AUTO:
             return self.communicators[AUTO](**of_communicator)

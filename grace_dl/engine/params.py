@@ -14,6 +14,7 @@ from grace_dl.methods.settings import KEY_OF_ARGUMENT, SETTINGS, choose, read_se
 
 #: It stands for all three parts.
 AUTO = "auto"
+OFF = "off"
 _ROLES = ("compressor", "memory", "communicator")
 _OF_COMMUNICATOR = ("world_size", "skip", "warmup_steps", "seed", "timeout", "bucket_mb")
 _OF_AUTO = (*_OF_COMMUNICATOR, "among")
@@ -91,6 +92,13 @@ def _warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
         warnings.warn(message, stacklevel=4)
+
+
+def means_off(params: object) -> bool:
+    """YAML reads a bare `off` as False."""
+    if isinstance(params, str):
+        return squeeze(params).strip("'\"") in ("", OFF)
+    return params is None or params is False
 
 
 def read_params(params: Mapping[str, Any] | str) -> Choice:

@@ -72,7 +72,7 @@ def test_values_mean_what_a_person_means():
     ("given", "message"),
     [
         ("topq:0.01", "Unknown method 'topq'. Did you mean 'topk'"),
-        ("", "Unknown method"),
+        (":0.01", "Unknown method"),
         ({"compresor": "topk"}, "Did you mean 'compressor'"),
         ({"memory": "residuals"}, "Did you mean 'residual'"),
         ("topk:0", "above 0 and at most 1"),
@@ -88,7 +88,7 @@ def test_values_mean_what_a_person_means():
         ("none,skip=(bias", "not a valid regular expression"),
         ("none,skip=-5", "size from 0 up"),
         ("none,timeout=0", "above 0"),
-        (None, "takes a dict"),
+        (0.01, "takes a dict"),
     ],
 )
 def test_bad_input_names_cause_and_cure(given, message):

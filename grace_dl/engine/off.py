@@ -1,0 +1,38 @@
+"""The grace object that stands for no compression, so that a script needs no branch."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from grace_dl.engine import checkpoint
+from grace_dl.engine.bucketed import Allreduce
+
+
+class Off(Allreduce):
+    """Compression is off: the wrappers install nothing, and `step` gives the plain mean. Only that communicates."""
+
+    is_off = True
+
+    def __init__(self, compressor: Any, memory: Any) -> None:
+        self.compressor, self.memory = compressor, memory
+
+    def state_dict(self) -> dict[str, Any]:
+        """An empty state, which any grace object loads."""
+        return checkpoint.empty(self._pair())
+
+    def gather_state_dict(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        """Keeps nothing. Warns if the state holds gradient that was not sent."""
+        if state is None or (isinstance(state, dict) and not state):
+            return
+        loaded = checkpoint.verified(self.framework, state)
+        name = checkpoint.first_with_unsent_gradient(loaded)
+        if name is not None:
+            warnings.warn(
+                f"Compression is off, so the gradient that {loaded['compressor']} had not sent yet, such as that of "
+                f"{name!r}, is dropped. To apply it, resume with that method.",
+                stacklevel=2,
+            )
