@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, ClassVar, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
+from grace_dl.engine import inputs
 from grace_dl.engine.communicator import Communicator
 from grace_dl.engine.framework import Tensor
 from grace_dl.engine.giving_up import SharedTask
@@ -49,6 +51,10 @@ class Bucketed(Communicator):
         self._lone_steps = 0
         self._last_with_check: dict[str, Step] = {}
         self._flight = Flight()
+        self._checked_skip = Skip()
+        self._warned_of: set[str] = set()
+        #: Why a step could not open, while this rank may not wait to tell the others.
+        self._untold_complaint: GraceError | None = None
 
     def __init__(
         self,
@@ -88,14 +94,14 @@ class Bucketed(Communicator):
         return self._receive(ticket)
 
     def step_all(self, named_tensors: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
-        named = list(named_tensors)
+        named = inputs.pairs_of(named_tensors)
         if not named or self._overrides(*_STEP_CALLS):
             return super().step_all(named)
+        sources = [inputs.locate(self.framework, tensor, name) for name, tensor in named]
         group = self._registered.get(named[0][0])
         if group is None or list(group.index) != [name for name, _ in named]:
             self.register(named)
             group = self._registered[named[0][0]]
-        sources = [self.framework.locate(tensor) for _, tensor in named]
         for (name, _), source in zip(named, sources):
             group.check_entry(name, source)
         pairs = reversed(list(zip(named, sources)))
@@ -116,8 +122,14 @@ class Bucketed(Communicator):
         """
         group = self._registered[name]
         if not group.step:
-            group.check_entry(name, self.framework.locate(tensor))
-        step = group.step or self._open(group, None)
+            group.check_entry(name, inputs.locate(self.framework, tensor, name))
+        try:
+            step = group.step or self._open(group, None, may_wait=seconds is None)
+        except GraceError as complaint:
+            if seconds is None:
+                raise
+            self._untold_complaint = complaint
+            return False
         assert step.exchange
         with self._flight.guard():
             if seconds is not None:
@@ -128,6 +140,10 @@ class Bucketed(Communicator):
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
         group = self._registered.get(name)
         if not (group and group.step) and self._overrides(*_PAYLOAD_CALLS):
+            if self.warmup_steps or Skip.read(self.skip) != Skip():
+                self._warn_once(
+                    f"{type(self).__name__} sends the payloads itself, so skip and warmup_steps are not used."
+                )
             return super().send_step(tensor, name)
         return self._send(group, tensor, name, in_place=True), None
 
@@ -207,7 +223,9 @@ class Bucketed(Communicator):
         )
 
     def _send(self, group: Group | None, tensor: Tensor, name: str, in_place: bool, source: Any = None) -> _Ticket:
-        source = self.framework.locate(tensor) if source is None else source
+        source = inputs.locate(self.framework, tensor, name) if source is None else source
+        flight, framework = self._flight, self.framework
+        shared = in_place and source.size and flight.shares_memory(name, framework.address(tensor, source), source)
         if group:
             group.check_entry(name, source)
             step = group.step or self._open(group, None)
@@ -215,10 +233,11 @@ class Bucketed(Communicator):
             step = self._open_lone(name, source)
         try:
             entry = step.entry(tensor, name, source, in_place)
+            entry = step.copy_of(entry) if shared else entry
         except BaseException as failure:  # A GPU has no room for the result.
-            self._flight.drop(failure)
+            flight.drop(failure)
             raise
-        self._flight.add(step, step.group.index[name], entry)
+        flight.add(step, step.group.index[name], entry)
         return _Ticket(step, entry)
 
     def _open_lone(self, name: str, source: np.ndarray) -> Step:
@@ -234,6 +253,8 @@ class Bucketed(Communicator):
             with self._flight.guard():
                 earlier.exchange.start_the_rest()
         group = self._lone.get(name)
+        if name not in self._ledger.met:
+            self._claim_saved_state({name: source.shape})
         if group is None or group.specs[0][1:3] != (source.shape, source.dtype):
             group = Group([Spec(name, source.shape, source.dtype, 0)], "")
         group.check_entry(name, source)
@@ -241,12 +262,15 @@ class Bucketed(Communicator):
         self._lone[name] = group
         return step
 
-    def _open(self, group: Group, lone_check: str | None) -> Step:
+    def _open(self, group: Group, lone_check: str | None, may_wait: bool = True) -> Step:
         router, ledger, timeout = self._router(), self._ledger, self._seconds()
         if not lone_check:
             group.name = group.name or self._new_name()
         check = lone_check or f"{group.name}.check"
+        untold, self._untold_complaint = self._untold_complaint, None
         try:
+            if untold:
+                raise untold
             self._flight.require_intact()
             pairing = self._begin()
             self._check_job(pairing)
@@ -254,12 +278,27 @@ class Bucketed(Communicator):
             if lone_check:
                 group.name = f"{self._prefix()}.{ledger.enter(*group.specs[0][:3]).place}"
         except GraceError as complaint:
-            if not self._flight.damage:
+            if may_wait and not self._flight.damage:
                 complain(router, check, group.specs, complaint, timeout)
             raise
+        # Of unregistered tensors, all have been seen once a name comes round again.
+        if recipe.skip.patterns and (not lone_check or group.specs[0].name in self._lone):
+            self._warn_of_unmatched_patterns(recipe.skip)
         step = Step(group, recipe, pairing, router, check, timeout)
         self._flight.open(step)
         return step
+
+    def _warn_of_unmatched_patterns(self, skip: Skip) -> None:
+        if skip != self._checked_skip:
+            self._checked_skip, names = skip, self._ledger.shapes
+            for pattern in skip.unmatched(names):
+                some = ", ".join(map(repr, list(names)[:3]))
+                self._warn_once(f"skip={pattern!r} matches no tensor so far.", f" Their names are such as {some}.")
+
+    def _warn_once(self, message: str, details: str = "") -> None:
+        if message not in self._warned_of:
+            self._warned_of.add(message)
+            warnings.warn(message + details, stacklevel=2)
 
     def _receive(self, ticket: _Ticket) -> Tensor:
         step, entry = ticket

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Iterator, MutableMapping, NamedTuple, Sequence
 
 import numpy as np
 
+from grace_dl.engine.attributes import warn_if_misplaced
 from grace_dl.engine.framework import Framework, Tensor
 from grace_dl.engine.ledger import Ledger
 from grace_dl.engine.parts import Compressor, Memory, Part
@@ -20,6 +21,7 @@ from grace_dl.methods.job import Job, Spec, State
 from grace_dl.methods.kept import Kept
 from grace_dl.methods.memories import DgcFeedback, Feedback
 from grace_dl.methods.schemes.gathered import compensated
+from grace_dl.methods.settings import KEY_OF_ARGUMENT, keys_of
 from grace_dl.methods.topk import Entries
 
 
@@ -82,6 +84,8 @@ class Builtin(Part):
     _method: ClassVar[Any]
     _state: State
     _ledger: Ledger
+    #: The settings that the script has assigned since the last pairing, or None before the first.
+    _assigned: set[str] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A subclass need not call __init__.
@@ -94,6 +98,19 @@ class Builtin(Part):
         method = self._method(*args, **kwargs)
         for field in dataclasses.fields(method):
             setattr(self, field.name, getattr(method, field.name))
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        if attribute[:1] != "_":
+            settings = list(keys_of(self._method)) if dataclasses.is_dataclass(self._method) else []
+            key = KEY_OF_ARGUMENT.get(attribute, attribute)
+            same = [setting for setting in settings if KEY_OF_ARGUMENT.get(setting, setting) == key]
+            if same == [attribute] or (same and type(self).__module__.startswith("grace_dl.")):
+                (attribute,) = same
+                if self._assigned is not None:
+                    self._assigned = {*self._assigned, attribute}
+            else:
+                warn_if_misplaced(self, attribute, settings)
+        object.__setattr__(self, attribute, value)
 
     def _configured(self) -> Any:
         fields = dataclasses.fields(self._method)
@@ -183,6 +200,9 @@ def _as_field(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 class BuiltinMemory(Builtin, Memory):
+    #: The pairing's `unit` when it last looked at the residuals.
+    _unit: float | None = None
+
     def compensate(self, tensor: Tensor, name: str) -> Tensor:
         feedback = self._configured()
         if not feedback.keeps:

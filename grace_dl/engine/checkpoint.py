@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
+import re
 import zlib
 from typing import Any, Callable, Mapping
 
 import numpy as np
 
 from grace_dl import __version__
-from grace_dl.engine.builtin import as_float32, converted
-from grace_dl.engine.checkpoint_layout import SHARED, SLICES, check_header, check_ranks, slice_length
+from grace_dl.engine.builtin import as_float32
+from grace_dl.engine.checkpoint_layout import SHARED, SLICES, UNIT, check_header, check_ranks, slice_length
 from grace_dl.engine.framework import Framework
+from grace_dl.engine.handover import change_unit
+from grace_dl.engine.names import SavedNames, renamed
 from grace_dl.engine.pairing import Pairing
-from grace_dl.errors import CheckpointError
+from grace_dl.engine.resizing import state_for as state_for
+from grace_dl.errors import CheckpointError, GraceError
 from grace_dl.kernels.arrays import on_host
 from grace_dl.kernels.dtypes import FLOATS, name_of
 from grace_dl.methods.catalogue import CODECS, MEMORIES
-from grace_dl.methods.schemes.sliced import slice_of
 
 FORMAT = 1
+_SLICE_NAME = re.compile(r"(.*)\[\d+/(\d{1,7})\]", re.DOTALL)
 #: A checkpoint, or a part of one, with arrays in place of tensors.
 Tree = Any
 
@@ -43,7 +47,10 @@ def to_arrays(framework: Framework, tree: Any, where: str) -> Tree:
                 f"{where} holds a {type(leaf).__name__}, but a checkpoint can hold only tensors, numbers, strings, "
                 "and lists and dicts of them."
             )
-        return np.array(leaf if isinstance(leaf, np.ndarray) else framework.to_array(leaf), order="C")
+        try:
+            return np.array(leaf if isinstance(leaf, np.ndarray) else framework.to_array(leaf), order="C")
+        except GraceError as cause:
+            raise CheckpointError(f"{where} cannot be read. {cause}") from None
 
     return map_leaves(tree, convert)
 
@@ -88,6 +95,7 @@ def capture(pairing: Pairing) -> Tree:
             for name, shape in ledger.shapes.items()
         },
         "state": state,
+        **({UNIT: pairing.unit} if pairing.unit else {}),
         "parts": {
             path: to_arrays(framework, part.state_dict(), f"{path}.state_dict()")
             for path, part in pairing.parts.items()
@@ -127,7 +135,7 @@ def verified(framework: Framework, saved: Any) -> Tree:
     try:
         checkpoint = to_arrays(framework, saved, "The checkpoint")
         checksum = checksum_of(checkpoint)
-    except (TypeError, RuntimeError) as error:  # A tensor without values, or containers that hold themselves.
+    except (TypeError, RuntimeError) as error:  # Containers that hold themselves, for one.
         raise CheckpointError(f"The checkpoint cannot be read: {error}") from error
     if type(checkpoint.get("checksum")) is not int or checkpoint["checksum"] != checksum:
         raise CheckpointError("The checkpoint does not match its checksum: it was cut short or edited. Load another.")
@@ -164,7 +172,7 @@ def unseal(pairing: Pairing, saved: Any) -> Tree:
 
 def check_model(checkpoint: Tree, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Either side may lack tensors, as layers get frozen and unfrozen. If both do, it is another model."""
-    saved = {name: tuple(tensor["shape"]) for name, tensor in checkpoint["ranks"][0]["tensors"].items()}
+    saved = shapes_in(checkpoint["ranks"][0])
     for name, shape in shapes.items():
         if saved.get(name, shape) != shape:
             raise CheckpointError(f"The checkpoint is of another model: {name!r} is {saved[name]} there, {shape} here.")
@@ -176,43 +184,36 @@ def check_model(checkpoint: Tree, shapes: Mapping[str, tuple[int, ...]]) -> None
         )
 
 
-def is_of_another_rank(checkpoint: Tree, rank: int) -> bool:
-    return len(checkpoint["ranks"]) < checkpoint["world_size"] and checkpoint["ranks"][0]["rank"] != rank
+def shapes_in(own: Tree) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor["shape"]) for name, tensor in own["tensors"].items()}
 
 
-def state_for(checkpoint: Tree, rank: int, world: int) -> Tree:
-    """What one rank takes from a checkpoint."""
-    ranks = checkpoint["ranks"]
-    if is_of_another_rank(checkpoint, rank):
-        shared = {path: kept for path, kept in ranks[0]["state"].items() if path.endswith(SHARED)}
-        return {**ranks[0], "state": shared}
-    if len(ranks) < checkpoint["world_size"]:
-        return ranks[0]
-    if len(ranks) == world:
-        return ranks[rank]
-    state = {
-        path: kept if path.endswith(SHARED) else _mean([each["state"].get(path, {}) for each in ranks])
-        for path, kept in ranks[0]["state"].items()
-        if path != SLICES
-    }
-    for owner, each in enumerate(ranks):
-        for name, residual in each["state"].get(SLICES, {}).items():
-            whole = state.get("memory.residuals", {}).get(name)
-            if isinstance(whole, np.ndarray) and whole.size == np.prod(each["tensors"][name]["shape"]):
-                whole.ravel()[slice_of(whole.size, owner, len(ranks))] += residual
-    return {**ranks[0], "state": state}
+def _with_keys_renamed(tree: Tree, new_names: Mapping[str, str]) -> Tree:
+    if isinstance(tree, Mapping):
+        return {renamed(key, new_names): _with_keys_renamed(value, new_names) for key, value in tree.items()}
+    return [_with_keys_renamed(value, new_names) for value in tree] if isinstance(tree, list) else tree
 
 
-def _mean(trees: list[Tree]) -> Tree:
-    first = trees[0]
-    if any(type(tree) is not type(first) for tree in trees):
-        return first
-    if isinstance(first, dict):
-        return {key: _mean([tree[key] for tree in trees if key in tree]) for key in first}
-    if isinstance(first, np.ndarray) and all(tree.dtype in FLOATS and tree.shape == first.shape for tree in trees):
-        total = sum(as_float32(tree).astype(np.float64) for tree in trees)
-        return converted(np.array(total / len(trees), np.float32), first.dtype)
-    return first
+def with_new_names(checkpoint: Tree, new_names: Mapping[str, str]) -> Tree:
+    def by_new_name(table: Tree) -> Tree:
+        return {renamed(name, new_names): value for name, value in table.items()}
+
+    def of_rank(own: Tree) -> Tree:
+        state = {path: by_new_name(kept) for path, kept in own["state"].items()}
+        parts = {path: _with_keys_renamed(saved, new_names) for path, saved in own["parts"].items()}
+        return {**own, "tensors": by_new_name(own["tensors"]), "state": state, "parts": parts}
+
+    return {**checkpoint, "ranks": list(map(of_rank, checkpoint["ranks"]))} if new_names else checkpoint
+
+
+def rename(pairing: Pairing, new_names: Mapping[str, str]) -> None:
+    """Gives tensors other names in the state that has been loaded."""
+    for store in pairing.stores().values():
+        pairing.ledger.move_entries(store, new_names)
+    pairing.ledger.rename(new_names)
+    for part in pairing.parts.values():
+        if _has_own_state(part) and not type(part).__module__.startswith("grace_dl."):
+            part.load_state_dict(_with_keys_renamed(part.state_dict(), new_names))
 
 
 def _load_parts(pairing: Pairing, states: dict[str, Any], tensors: Callable[[Tree], Any]) -> None:
@@ -247,9 +248,14 @@ def apply(pairing: Pairing, own: Tree) -> None:
         store.update(map_leaves(own["state"].get(path, {}), np.copy))
     for path, store in pairing.user_stores().items():
         store.update(of_users.get(path, {}))
+    if pairing.unit and own.get(UNIT, pairing.unit) != pairing.unit:
+        change_unit(pairing, pairing.unit / own[UNIT])
     known, saved = ledger.model(), own["tensors"]
+    slices = [found for found in map(_SLICE_NAME.fullmatch, map(str, saved)) if found and found[1] in saved]
+    ledger.sliced_among = {int(found[2]) for found in slices}
+    ledger.unclaimed = SavedNames({name: shape for name, shape in shapes_in(own).items() if name not in known})
     ledger.awaited = set(saved) if ledger.met.isdisjoint(saved) else set()
-    ledger.shapes = {**known, **{name: tuple(tensor["shape"]) for name, tensor in saved.items()}}
+    ledger.shapes = {**known, **shapes_in(own)}
     ledger.steps = {name: saved[name]["steps"] if name in saved else 0 for name in ledger.shapes}
     in_order = [*sorted(saved, key=lambda name: saved[name]["place"]), *(name for name in known if name not in saved)]
     ledger.places = {name: place for place, name in enumerate(in_order)}

@@ -11,10 +11,13 @@ from grace_dl.errors import CheckpointError
 from grace_dl.kernels.dtypes import FLOAT32
 from grace_dl.methods.job import Spec
 from grace_dl.methods.schemes.sliced import SLICE_RESIDUALS, slice_of
+from grace_dl.methods.settings import SETTINGS
 
 SLICES = f"communicator.{SLICE_RESIDUALS}"
 #: Ends the path of the state that is the same on every rank.
 SHARED = ".q_memory"
+#: A rank's key for the `lr` of efsignsgd's residuals. Older checkpoints lack it.
+UNIT = "residual_unit"
 _ONE_FOR_EACH_VALUE = (".residuals", ".gradients", ".momentums")
 #: Counters are packed as int64, and must have room to go on.
 _LARGEST_COUNT = 2**62
@@ -64,6 +67,8 @@ def check_ranks(checkpoint: Any, builtin: Mapping[str, bool]) -> None:
         _count(own["rank"], f"{where}.rank", *((index, index) if len(ranks) == world else (0, world - 1)))
         for counter in ("dense_bytes", "sent_bytes"):
             _count(own[counter], f"{where}.{counter}", high=2**127)
+        unit = own.get(UNIT, 1.0)
+        _require(type(unit) is float and SETTINGS["lr"].allows(unit), f"{where}.{UNIT}", "a number above 0")
         _dict(own["parts"], f"{where}.parts")
         _check_tensors(own["tensors"], f"{where}.tensors", shapes)
         _dict(own["state"], f"{where}.state", [path for path, whole in builtin.items() if whole and _is_known(path)])

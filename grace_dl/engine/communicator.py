@@ -8,26 +8,30 @@ from typing import Any, Callable, ClassVar, Iterable, Iterator, NamedTuple, Sequ
 
 import numpy as np
 
-from grace_dl.engine import checkpoint
+from grace_dl.engine import checkpoint, inputs
 from grace_dl.engine import plain_calls as calls
-from grace_dl.engine.builtin import as_float32, checked_array, converted
+from grace_dl.engine.attributes import warn_if_misplaced
+from grace_dl.engine.builtin import BuiltinMemory, as_float32, checked_array, converted
 from grace_dl.engine.elastic import ElasticMemory
 from grace_dl.engine.exchange import gather_values
 from grace_dl.engine.framework import Framework, Tensor, warn_of_copies
 from grace_dl.engine.gather_state import gather_trees
 from grace_dl.engine.giving_up import SharedTask
+from grace_dl.engine.handover import Handover, Unread, change_unit, merge_second_residuals
 from grace_dl.engine.ledger import MOST_RANKS, Ledger
+from grace_dl.engine.names import SavedNames
 from grace_dl.engine.pairing import Pairing
-from grace_dl.engine.parts import defined_by_user
+from grace_dl.engine.parts import defined_by_user, walk
 from grace_dl.engine.plain import PlainSliced
+from grace_dl.engine.resizing import state_for, what_is_missing
 from grace_dl.engine.routes import Router
 from grace_dl.engine.snapshot import Snapshot
 from grace_dl.errors import GraceError, SettingsError
-from grace_dl.kernels.arrays import place_of
+from grace_dl.kernels.arrays import on_host, place_of
 from grace_dl.kernels.dtypes import FLOAT32
 from grace_dl.methods.job import Spec, State
 from grace_dl.methods.schemes.sliced import SLICE_RESIDUALS
-from grace_dl.methods.settings import SETTINGS, read_setting
+from grace_dl.methods.settings import COMMON_KEYS, SETTINGS, read_setting
 from grace_dl.transports.base import Transport
 
 
@@ -40,6 +44,8 @@ class Communicator:
     """A grace object. A subclass defines `async_send` and `wait_receive`, or `send_receive`."""
 
     framework: ClassVar[Framework]
+    #: Whether it stands for no compression, so that a wrapper installs nothing.
+    is_off = False
     seed: int = SETTINGS["seed"].default
     timeout: float = SETTINGS["timeout"].default
     _ledger: Ledger
@@ -66,6 +72,31 @@ class Communicator:
         self.compressor, self.memory = compressor, memory
         self.world_size = world_size
         self._pair()
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        if attribute[:1] != "_":
+            if attribute == "memory":
+                self._warn_of_replaced_memory(value)
+            elif attribute == "skip" and isinstance(value, Iterator):
+                # It is read anew at every step.
+                value = list(value)
+            elif attribute != "compressor":
+                warn_if_misplaced(self, attribute, COMMON_KEYS)
+        super().__setattr__(attribute, value)
+
+    def _warn_of_replaced_memory(self, new: Any) -> None:
+        old = vars(self).get("memory")
+        if not isinstance(old, BuiltinMemory) or any(part is old for _, part in walk("", new, set())):
+            return
+        taken_over = getattr(new, "residuals", None) or ()
+        for name, kept in (item for store in old._state.values() for item in store.items()):
+            if name not in taken_over and on_host(kept).any():
+                warnings.warn(
+                    f"The memory that was replaced holds gradient that has not been sent, such as that of {name!r}, "
+                    "which is dropped. To apply it, take one step with skip='*' first.",
+                    stacklevel=3,
+                )
+                return
 
     def __iter__(self) -> Iterator[Any]:
         # Stock Horovod and BytePS take their second argument for named_parameters.
@@ -107,13 +138,13 @@ class Communicator:
 
     def register(self, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Announces the tensors that every step will send, in the same order on all ranks."""
-        described = [(name, *self.framework.describe(tensor)) for name, tensor in named_tensors]
+        named = inputs.pairs_of(named_tensors)
+        described = [(name, *inputs.describe(self.framework, tensor, name)) for name, tensor in named]
         shapes = {name: shape for name, shape, _ in described}
         if len(shapes) < len(described):
             ((name, _),) = Counter(name for name, _, _ in described).most_common(1)
             raise SettingsError(f"Two tensors are named {name!r}. Give each its own name.")
-        if self._loaded and not self._has_groups():
-            checkpoint.check_model(self._loaded[0], shapes)
+        self._claim_saved_state(shapes, is_whole_model=not self._has_groups())
         self._register(self._ledger.enter_all(described))
 
     def use_scaler(self, scaler: Any) -> None:
@@ -147,12 +178,14 @@ class Communicator:
         """Takes what `state_dict` or `gather_state_dict` returned. If it raises, nothing has changed."""
         pairing, ledger = self._pair(), self._ledger
         loaded = checkpoint.unseal(pairing, state)
-        checkpoint.check_model(loaded, ledger.model())
+        model, saved = ledger.model(), SavedNames(checkpoint.shapes_in(loaded["ranks"][0]))
+        loaded = checkpoint.with_new_names(loaded, saved.new_names(model))
+        checkpoint.check_model(loaded, model)
         if self._bound and not self._bound.transport.is_outdated():
             ledger.rank, ledger.world = self._bound.transport.rank, self._bound.transport.size
         else:
             ledger.rank, ledger.world = loaded["ranks"][0]["rank"], loaded["world_size"]
-        checkpoint.apply(pairing, checkpoint.state_for(loaded, ledger.rank, ledger.world))
+        checkpoint.apply(pairing, state_for(loaded, ledger.rank, ledger.world))
         self._loaded = loaded, (ledger.rank, ledger.world)
         self._after_loading()
 
@@ -171,18 +204,13 @@ class Communicator:
         All ranks must undo the same tensors. The DDP hook does so where DDP drops the result.
         """
         pairing = self._begin() if self._loaded else self._pair()
-        names = [name] if pairing.fused else PlainSliced.names(Spec(name, (), FLOAT32, 0), self.world_size)
-        snapshot = Snapshot(pairing, self._router(), names)
-
-        def undo() -> None:
-            snapshot.restore()
-            self._after_undo()
-
-        return undo
+        worlds = self._ledger.sliced_among if pairing.fused else {*self._ledger.sliced_among, self.world_size}
+        names = list({name}.union(*(PlainSliced.names(Spec(name, (), FLOAT32, 0), world) for world in worlds)))
+        return Snapshot(pairing, self._router(), names).restore
 
     def step(self, tensor: Tensor, name: str) -> Tensor:
         """The ranks' mean as a new tensor. Waits for them, so all must call it in the same order."""
-        source = self.framework.to_array(tensor)
+        source = inputs.on_the_host(self.framework, tensor, name)
         result = self.receive_step(*self.send_step(self.framework.to_tensor(source.copy(), tensor), name))
         array = checked_array(self.framework, result, source.shape, f"{type(self).__name__}'s exchange")
         if array.dtype != source.dtype:
@@ -191,19 +219,28 @@ class Communicator:
 
     def step_all(self, named_tensors: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
         """`step` for many tensors at once."""
-        return [Communicator.step(self, tensor, name) for name, tensor in named_tensors]
+        named = inputs.pairs_of(named_tensors)
+        for name, tensor in named:
+            source = inputs.locate(self.framework, tensor, name)
+            self._ledger.check(name, source.shape, source.dtype)
+        return [Communicator.step(self, tensor, name) for name, tensor in named]
 
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
         """Starts a gradient's exchange. Leave the gradient alone until `receive_step`."""
-        pairing, ledger, source = self._begin(), self._ledger, self.framework.locate(tensor)
+        source = inputs.locate(self.framework, tensor, name)
+        pairing, ledger = self._begin(), self._ledger
         if place_of(source) is not None:
             warn_of_copies("A communicator with methods of your own is served from the CPU")
             source = self.framework.to_array(tensor)
         self._check_job(pairing)
         if getattr(pairing.feedback, "gradient_clipping", False):
             raise SettingsError(f"{type(self).__name__} cannot do DgcMemory's gradient_clipping. Use Allgather.")
-        ledger.enter(name, source.shape, source.dtype)
-        values, remembered = calls.working_copy(source), pairing.remember([name])
+        if name not in ledger.met:
+            self._claim_saved_state({name: source.shape})
+        spec = ledger.enter(name, source.shape, source.dtype)
+        handover = Handover.if_needed(pairing, [spec], Unread(frozenset(), frozenset([name])))
+        remembered = pairing.remember([name])
+        values = calls.working_copy(handover.with_unsent(spec, source, ledger.scale) if handover else source)
         values /= ledger.scale
         finite = np.isfinite(values).all()
         try:
@@ -212,6 +249,8 @@ class Communicator:
         except BaseException:
             pairing.restore([name], remembered)
             raise
+        if handover:
+            handover.forget_what_was_sent()
         if not finite:
             pairing.forget([name])
         ledger.sent_bytes += sum(array.nbytes for array in calls.arrays_of(pairing, compressed))
@@ -243,7 +282,27 @@ class Communicator:
         return self.send_receive(tensors, name, ctx)
 
     def _pair(self) -> Pairing:
-        return Pairing(self.framework, self.compressor, self.memory, self._ledger, self._own_state)
+        pairing = Pairing(self.framework, self.compressor, self.memory, self._ledger, self._own_state)
+        unit = pairing.unit
+        if unit and unit != self.memory._unit:
+            change_unit(pairing, unit / (self.memory._unit or unit), self._bound)
+            self.memory._unit = unit
+        return pairing
+
+    def _claim_saved_state(self, shapes: dict[str, tuple[int, ...]], is_whole_model: bool = False) -> None:
+        """Tensors that are new to this object take over what a checkpoint has under their names with other wrappers."""
+        ledger = self._ledger
+        new = {name: shape for name, shape in shapes.items() if name not in ledger.met} if ledger.unclaimed else {}
+        new_names = {old: name for old, name in ledger.unclaimed.new_names(new).items() if old not in ledger.met}
+        if self._loaded:
+            loaded = checkpoint.with_new_names(self._loaded[0], new_names)
+            if is_whole_model:
+                checkpoint.check_model(loaded, shapes)
+            self._loaded = loaded, self._loaded[1]
+        old_names = {name: old for old, name in new_names.items()}
+        ledger.unclaimed.remove({old_names.get(name, name): shape for name, shape in new.items()})
+        if new_names:
+            checkpoint.rename(self._pair(), new_names)
 
     def _router(self) -> Router:
         if not self._bound:
@@ -266,6 +325,9 @@ class Communicator:
     def _begin(self) -> Pairing:
         """Reads all that may have changed since the last step."""
         transport, ledger, pairing = self._router().transport, self._ledger, self._pair()
+        if (ledger.rank, ledger.world) != (transport.rank, transport.size) and pairing.fused and not self._loaded:
+            # The slices are now other ranks'.
+            merge_second_residuals(pairing, list(ledger.shapes))
         ledger.rank, ledger.world, ledger.seed = transport.rank, transport.size, read_setting("seed", self.seed)
         ledger.draws.clear()
         ledger.limits.clear()
@@ -274,13 +336,10 @@ class Communicator:
         if self._loaded:
             (loaded, applied_for), self._loaded = self._loaded, None
             if applied_for != (ledger.rank, ledger.world):
-                checkpoint.apply(pairing, checkpoint.state_for(loaded, ledger.rank, ledger.world))
-            if checkpoint.is_of_another_rank(loaded, ledger.rank) and pairing.keeps_state:
-                warnings.warn(
-                    f"Rank {ledger.rank} loaded the grace state of rank {loaded['ranks'][0]['rank']}, so its own "
-                    "memory starts from zero. Save gather_state_dict() to keep every rank's.",
-                    stacklevel=2,
-                )
+                checkpoint.apply(pairing, state_for(loaded, ledger.rank, ledger.world))
+            missing = what_is_missing(loaded, ledger.rank, ledger.world)
+            if missing and pairing.keeps_state:
+                warnings.warn(missing, stacklevel=2)
         return pairing
 
     def _check_job(self, pairing: Pairing) -> None:
@@ -300,9 +359,6 @@ class Communicator:
 
     def _after_loading(self) -> None:
         """Called when a checkpoint has replaced the state."""
-
-    def _after_undo(self) -> None:
-        """Called when a tensor has got back the state that it had before the last step."""
 
     def _after_sync(self) -> None:
         """Called when an elastic state has given all ranks the same counters."""

@@ -5,15 +5,11 @@ from __future__ import annotations
 import warnings
 from typing import Any, Callable, NamedTuple
 
-import numpy as np
-
 from grace_dl.engine import checkpoint
 from grace_dl.engine.checkpoint import Tree
+from grace_dl.engine.checkpoint_layout import SHARED
+from grace_dl.engine.resizing import resized
 from grace_dl.errors import GraceError
-from grace_dl.methods.schemes.sliced import slice_of
-
-#: The state that holds gradients which have not been sent yet.
-_OWED = ("memory.residuals", "memory.gradients")
 
 
 class _Commit(NamedTuple):
@@ -60,7 +56,7 @@ class ElasticMemory:
             # The hosts changed in the middle of a step.
             self.restore()
             live = self._saved
-        shared = {path: kept for path, kept in live.own["state"].items() if path.endswith(checkpoint.SHARED)}
+        shared = {path: kept for path, kept in live.own["state"].items() if path.endswith(SHARED)}
         parts = self._grace._pair().parts
         common = {
             path: saved for path, saved in live.own["parts"].items() if getattr(parts[path], "same_on_all_ranks", False)
@@ -71,7 +67,7 @@ class ElasticMemory:
         transport = self._grace._router().transport
         if fitting and not has_just_joined:
             own, world, loaded = fitting[0]
-            own = own if loaded else _resized(own, world, transport.rank, transport.size)
+            own = own if loaded else resized(own, world, transport.rank, transport.size)
         else:
             if _steps(live.own["tensors"]) and not has_just_joined:
                 warnings.warn(
@@ -100,25 +96,3 @@ class ElasticMemory:
 
 def _steps(tensors: Tree) -> dict[str, int]:
     return {name: tensor["steps"] for name, tensor in tensors.items() if tensor["steps"]}
-
-
-def _resized(own: Tree, old_world: int, rank: int, world: int) -> Tree:
-    """A worker's state in a job of another shape, such that what it owes the model still arrives in full."""
-    if (own["rank"], old_world) == (rank, world):
-        return own
-    # The slice that this worker reduced is now another's.
-    state = {
-        path: {name: value for name, value in kept.items() if not name.endswith("[reduced]")}
-        for path, kept in checkpoint.map_leaves(own["state"], np.copy).items()
-    }
-    for name, residual in state.pop(checkpoint.SLICES, {}).items():
-        whole = state.get("memory.residuals", {}).get(name)
-        if whole is not None:
-            whole.ravel()[slice_of(whole.size, own["rank"], old_world)] += old_world * residual
-    if world > old_world:
-        # New workers bring zeros to the mean.
-        for path in _OWED:
-            state[path] = checkpoint.map_leaves(
-                state.get(path, {}), lambda kept: np.asarray(kept * (world / old_world), kept.dtype)
-            )
-    return {**own, "state": state}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from grace_dl.kernels.arrays import Array
+from grace_dl.kernels.arrays import Array, address_of
 from grace_dl.kernels.device import Device
 from grace_dl.transports.base import Transport
 
@@ -43,6 +43,10 @@ class Framework(ABC):
         `to_tensor` and `write_back` must then take those too.
         """
         return self.to_array(tensor)
+
+    def address(self, tensor: Tensor, array: Array) -> int:
+        """Where a tensor starts, given what `locate` made of it."""
+        return address_of(array)
 
     def device(self, place: Any) -> Device:
         """A new workspace at the place of an array that `locate` gave."""

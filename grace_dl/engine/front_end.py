@@ -9,12 +9,12 @@ from importlib.util import module_from_spec
 from typing import Any, Callable, Mapping
 
 from grace_dl.engine.auto.communicator import Auto
-from grace_dl.engine.bucketed import COMMUNICATORS
+from grace_dl.engine.bucketed import COMMUNICATORS, Bucketed
 from grace_dl.engine.builtin import BuiltinCompressor, BuiltinMemory, kept_tensors
 from grace_dl.engine.communicator import Communicator
 from grace_dl.engine.framework import Framework
 from grace_dl.engine.off import Off
-from grace_dl.engine.params import AUTO, OFF, means_off, read_params
+from grace_dl.engine.params import AUTO, OFF, read_params
 from grace_dl.engine.parts import Compressor, Memory
 from grace_dl.methods.catalogue import CODECS, MEMORIES
 
@@ -33,6 +33,22 @@ def _init_of(method: Any) -> Callable[..., None]:
 
     __init__.__signature__ = inspect.signature(method.__init__)  # type: ignore[attr-defined]
     return __init__
+
+
+def calls_of_grace_objects() -> list[Callable[..., Any]]:
+    """The functions behind their public methods."""
+    members = [item for kind in (Communicator, Bucketed, Auto, Off) for item in vars(kind).items()]
+    return [member for name, member in members if inspect.isfunction(member) and not name.startswith("_")]
+
+
+class _OtherName:
+    """Reads a setting under its second name, unless a user's subclass has an attribute of that name."""
+
+    def __init__(self, setting: str) -> None:
+        self._setting = setting
+
+    def __get__(self, part: Any, kind: type) -> Any:
+        return self if part is None else getattr(part, self._setting)
 
 
 class FrontEnd:
@@ -84,6 +100,8 @@ class FrontEnd:
             )
             for route, kind in {**COMMUNICATORS, AUTO: Auto, OFF: Off}.items()
         }
+        self.compressors["powersgd"].compress_rank = _OtherName("rank")
+        self.memories["powersgd"].rank = _OtherName("compress_rank")
         for name in _CUDA_ALIASES:
             setattr(self._module(f"compressor.{name}"), f"{CODECS[name].class_name}_CUDA", self.compressors[name])
         self._module("helper").grace_from_params = self.grace_from_params
@@ -93,8 +111,6 @@ class FrontEnd:
 
         With None, "" or "off" its `is_off` is True, and its calls are harmless.
         """
-        if params is None or means_off(params):
-            return self.communicators[OFF](self.compressors["none"](), self.memories["none"]())
         (codec, of_codec), (feedback, of_memory), (route, of_communicator) = read_params(params)
         if route == AUTO:
             return self.communicators[AUTO](**of_communicator)

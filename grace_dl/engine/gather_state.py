@@ -14,7 +14,7 @@ from grace_dl.errors import CheckpointError
 from grace_dl.methods.rounds import Gather
 
 #: Transports keep their receiving buffers, so a state travels in pieces.
-_WORDS_AT_ONCE = 1 << 20
+_FEWEST_WORDS_AT_ONCE, _MOST_WORDS_AT_ONCE = 1 << 12, 1 << 20
 _ARRAY = "grace_dl.array"
 #: JSON would turn the keys of a dict such as {0: ...} into strings.
 _ITEMS = "grace_dl.items"
@@ -40,11 +40,19 @@ def tree_to_words(tree: Tree) -> np.ndarray:
     return pack([[*arrays, np.frombuffer(outline, np.uint8)]])
 
 
+def _standing_alone(view: np.ndarray) -> np.ndarray:
+    """An empty view has its neighbour's address, which torch.save refuses."""
+    return np.require(view, requirements=["A", "W"]) if view.size else view.copy()
+
+
 def tree_from_words(words: np.ndarray) -> Tree:
+    """Its arrays may be views of the words."""
     arrays = unpack(words, 1)[0] or []
 
     def restored(found: Tree) -> Tree:
-        return arrays[found[_ARRAY]].copy() if _ARRAY in found else dict(found[_ITEMS]) if _ITEMS in found else found
+        if _ARRAY in found:
+            return _standing_alone(arrays[found[_ARRAY]])
+        return dict(found[_ITEMS]) if _ITEMS in found else found
 
     try:
         return json.loads(arrays[-1].tobytes(), object_hook=restored)
@@ -53,12 +61,19 @@ def tree_from_words(words: np.ndarray) -> Tree:
 
 
 def gather_trees(router: Router, name: str, tree: Tree) -> Steps:
+    """If the caller keeps no reference to its tree, this needs room for all ranks' trees, and less than one more."""
+    if router.transport.size == 1:
+        return [tree]
     words = tree_to_words(tree)
+    del tree
     lengths = announced((yield from router.carry(f"{name}.length", Gather(announcement(len(words))))))
-    longest = max(lengths)
-    words = np.pad(words, (0, longest - len(words)))
-    messages = np.empty((len(lengths), longest), np.int32)
-    for start in range(0, longest, _WORDS_AT_ONCE):
-        piece = slice(start, start + _WORDS_AT_ONCE)
-        messages[:, piece] = yield from router.carry(name, Gather(words[piece]))
+    own, longest = router.transport.rank, max(lengths)
+    messages = [words if rank == own else np.empty(length, np.int32) for rank, length in enumerate(lengths)]
+    at_once = min(max(longest // (8 * len(lengths)), _FEWEST_WORDS_AT_ONCE), _MOST_WORDS_AT_ONCE)
+    for start in range(0, longest, at_once):
+        piece = words[start : start + at_once]
+        padded = np.pad(piece, (0, min(at_once, longest - start) - len(piece)))
+        for message, arrived in zip(messages, (yield from router.carry(name, Gather(padded)))):
+            room = message[start : start + at_once]
+            room[:] = arrived[: len(room)]
     return [tree_from_words(message) for message in messages]

@@ -8,17 +8,20 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 from grace_dl.engine.exchange import Check, Exchange, complete
 from grace_dl.engine.framework import Tensor, warn_of_copies
 from grace_dl.engine.giving_up import give_up
+from grace_dl.engine.handover import Handover
 from grace_dl.engine.pairing import Pairing
 from grace_dl.engine.plain import Plain, PlainSliced
 from grace_dl.engine.plan import Bucket, Plan, Recipe, describe_tensors
 from grace_dl.engine.routes import Router
+from grace_dl.engine.shared_memory import Extents
 from grace_dl.engine.threads import mapper
 from grace_dl.errors import GraceError
-from grace_dl.kernels.arrays import Array, DeviceArray, place_of
+from grace_dl.kernels.arrays import Array, DeviceArray, bytes_spanned, on_host, overlaps_itself, place_of
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import name_of
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.job import Job, Spec
+from grace_dl.methods.schemes.summed import SummedInPlace
 
 
 class Entry(NamedTuple):
@@ -80,6 +83,7 @@ class Step:
         self.failure: BaseException | None = None
         self._steps = [ledger.steps[spec.name] for spec in plan.specs]
         self._scale, self._state = ledger.scale, pairing.fused_state()
+        self._handover = Handover.if_needed(pairing, plan.specs, plan.unread)
         self._undo = plan.residence.begin(self._state, self._scale != 1)
         self._first: tuple[str, Any] | None = None
         self._results: dict[str, Array] = {}
@@ -116,13 +120,33 @@ class Step:
             self._results = {spec.name: device.empty(spec.shape, spec.dtype) for spec in self.group.specs}
         if place != device.place:
             source = device.adopt(source)
-        elif in_place and source.owner is tensor and not (source.strides and 0 in source.strides):
-            return Entry(tensor, source, source)
+        elif in_place and source.owner is tensor:
+            if not (source.strides and overlaps_itself(source.shape, source.strides)):
+                return Entry(tensor, source, source)
         return Entry(tensor, source, self._results[name] if self._results else device.empty(source.shape, source.dtype))
+
+    def copy_of(self, entry: Entry) -> Entry:
+        """The same gradient, which is then neither read nor written again."""
+        device, source = self._device, entry.source
+        empty = self._pairing.framework.empty if device is HOST else device.empty
+        return Entry(entry.tensor, device.adopt(on_host(source).copy()), empty(source.shape, source.dtype))
+
+    def has_taken(self, name: str) -> bool:
+        index = self.group.index.get(name)
+        return bool(self.exchange and index is not None and self.exchange.entries[index])
+
+    def sums_in_place(self, name: str) -> bool:
+        """Whether a tensor that has been sent is overwritten before its result is asked for."""
+        assert self.exchange
+        plan, index = self.exchange.plan, self.group.index[name]
+        entry, scheme = self.exchange.entries[index], plan.buckets[plan.bucket_of[index]].scheme
+        return isinstance(scheme, SummedInPlace) and entry.source is entry.target
 
     def _job(self, bucket: Bucket, entries: Sequence[Entry]) -> Job:
         ledger = self._pairing.ledger
         tensors, sources, targets = map(list, zip(*entries))
+        if self._handover:
+            sources = [self._handover.with_unsent(spec, each, self._scale) for spec, each in zip(bucket.specs, sources)]
         steps = [self._steps[member] for member in bucket.members]
         place = ledger.seed, ledger.rank, ledger.world, self._scale
         work = bucket.specs, bucket.spans, sources, targets, self._state, steps
@@ -131,7 +155,7 @@ class Step:
     def _close(self) -> None:
         # Whoever still holds this step must not keep its gradients alive.
         self.exchange, self.group.step, self._remembered = None, None, {}
-        self._undo, self._results = None, {}
+        self._undo, self._handover, self._results = None, None, {}
 
     def succeed(self) -> None:
         assert self.exchange
@@ -139,6 +163,8 @@ class Step:
         for spec in self.exchange.plan.specs:
             ledger.steps[spec.name] += 1
         ledger.dense_bytes += sum(entry.source.nbytes for entry in self.exchange.entries)
+        if self._handover:
+            self._handover.forget_what_was_sent()
         self.exchange.plan.residence.settle(self._state)
         self._close()
 
@@ -174,6 +200,7 @@ class Flight:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.damage: str | None = None
+        self._extents = Extents()
 
     @contextmanager
     def guard(self, harmless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
@@ -184,12 +211,26 @@ class Flight:
                 self.drop(failure)
             raise
 
+    def shares_memory(self, name: str, start: int, source: Array) -> bool:
+        """Notes where a gradient lies, and says whether one in flight lies there too."""
+        others = self._extents.claim(start, start + bytes_spanned(source), name)
+        if not others:
+            return False
+        sent = [(step, other) for other in others for step in self.steps if other != name and step.has_taken(other)]
+        for step, other in sent:
+            if step.sums_in_place(other):
+                raise GraceError(
+                    f"{name!r} shares memory with {other!r}, which is being summed where it lies. Send a copy of "
+                    "one of them, made before either is sent."
+                )
+        return bool(sent)
+
     def open(self, step: Step) -> None:
         self.steps.append(step)
         step.group.step = step
 
     def drop(self, failure: BaseException) -> None:
-        steps, self.steps = self.steps, []
+        steps, self.steps, self._extents = self.steps, [], Extents()
         if not all([step.fail(failure) for step in steps]):
             self.damage = f"{type(failure).__name__}: {failure}"
 
@@ -217,3 +258,7 @@ class Flight:
             for step in steps:
                 step.succeed()
             self.steps = [step for step in self.steps if step.exchange]
+        if self.steps:
+            self._extents.keep(lambda name: any(step.has_taken(name) for step in self.steps))
+        else:
+            self._extents = Extents()

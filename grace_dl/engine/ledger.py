@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from grace_dl.engine.names import SavedNames, renamed
 from grace_dl.errors import CheckpointError, GraceError
 from grace_dl.kernels.dtypes import FLOATS, name_of
 from grace_dl.methods.job import Spec
@@ -37,6 +38,20 @@ class Ledger:
     met: set[str] = field(default_factory=set)
     #: The names of the checkpoint that was loaded, for as long as the script has given none of them.
     awaited: set[str] = field(default_factory=set)
+    unclaimed: SavedNames = field(default_factory=lambda: SavedNames({}))
+    #: The numbers of ranks among which tensors have been sliced for users' parts, now or before a checkpoint.
+    sliced_among: set[int] = field(default_factory=set)
+
+    def rename(self, new_names: Mapping[str, str]) -> None:
+        for table in (self.shapes, self.places, self.steps):
+            self.move_entries(table, new_names)
+        if self.awaited:
+            self.awaited = {renamed(name, new_names) for name in self.awaited}
+
+    def move_entries(self, table: Any, new_names: Mapping[str, str]) -> None:
+        names = list(table if self.sliced_among else new_names)
+        moving = [name for name in names if name in table and renamed(name, new_names) != name]
+        table.update({renamed(name, new_names): table.pop(name) for name in moving})
 
     def model(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the tensors that the script has given."""

@@ -14,8 +14,14 @@ class Off(Allreduce):
 
     is_off = True
 
-    def __init__(self, compressor: Any, memory: Any) -> None:
+    def __init__(self, compressor: Any, memory: Any, **settings: Any) -> None:
+        # Not through the base class, which asks for a patched upstream.
         self.compressor, self.memory = compressor, memory
+        for key, value in settings.items():
+            setattr(self, key, value)
+
+    def _warn_of_unmatched_patterns(self, skip: Any) -> None:
+        """All tensors go dense anyway."""
 
     def state_dict(self) -> dict[str, Any]:
         """An empty state, which any grace object loads."""

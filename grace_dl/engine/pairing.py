@@ -12,11 +12,14 @@ from grace_dl.errors import SettingsError
 from grace_dl.methods.base import Codec
 from grace_dl.methods.catalogue import check_memory
 from grace_dl.methods.job import State
-from grace_dl.methods.memories import Feedback, PowerSGDFeedback
+from grace_dl.methods.memories import EFSignFeedback, Feedback, PowerSGDFeedback
 from grace_dl.methods.powersgd import PowerSGD
+from grace_dl.methods.settings import read_setting
 
 _COMPRESSOR_METHODS = ("compress", "decompress", "aggregate")
 _MEMORY_METHODS = ("compensate", "update")
+#: By compressor and memory, the attribute of each.
+_SHARED = {("powersgd", "powersgd"): ("rank", "compress_rank"), ("efsignsgd", "efsignsgd"): ("lr", "lr")}
 Store = MutableMapping[str, Any]
 
 
@@ -36,36 +39,53 @@ def _check_part(role: str, part: Any, methods: Iterable[str], framework: Framewo
         )
 
 
+def _share_settings(compressor: Builtin, memory: Builtin) -> None:
+    """A setting that both parts have is one setting: assigning it on either changes it on both."""
+    attributes = _SHARED.get((compressor._method.name, memory._method.name))
+    if attributes:
+        places = list(zip((compressor, memory), attributes))
+        values = {read_setting(name, getattr(part, name)) for part, name in places if name in (part._assigned or ())}
+        if len(values) > 1:
+            raise SettingsError(
+                f"The compressor has {attributes[0]}={getattr(compressor, attributes[0])}, but its memory has "
+                f"{attributes[1]}={getattr(memory, attributes[1])}. Set one only, or both alike."
+            )
+        for part, name in places:
+            vars(part)["_assigned"] = set()
+            if values:
+                vars(part)[name] = min(values)
+
+
 class Pairing:
     def __init__(self, framework: Framework, compressor: Any, memory: Any, ledger: Ledger, own: State) -> None:
         _check_part("compressor", compressor, _COMPRESSOR_METHODS[:2], framework)
         _check_part("memory", memory, _MEMORY_METHODS, framework)
-        self.framework, self.compressor, self.memory, self.ledger, self._own = (
-            framework,
-            compressor,
-            memory,
-            ledger,
-            own,
-        )
+        self.framework, self.compressor, self.memory, self.ledger = framework, compressor, memory, ledger
+        #: The communicator's state.
+        self.own = own
         self.labels = {"compressor": _label(compressor), "memory": _label(memory)}
         seen: set[int] = set()
         self.parts = dict([*walk("compressor", compressor, seen), *walk("memory", memory, seen)])
         for part in self.parts.values():
             if isinstance(part, Builtin):
-                part._ledger = ledger
+                vars(part)["_ledger"] = ledger
+        if isinstance(compressor, BuiltinCompressor) and isinstance(memory, BuiltinMemory):
+            _share_settings(compressor, memory)
         self.feedback: Feedback | None = memory._configured() if isinstance(memory, BuiltinMemory) else None
         self.codec: Codec | None = self._codec() if isinstance(compressor, BuiltinCompressor) else None
+        self.has_builtin_memory = self.feedback is not None and not defined_by_user(
+            memory, BuiltinMemory, _MEMORY_METHODS
+        )
         self.fused = (
             self.codec is not None
             and not defined_by_user(compressor, BuiltinCompressor, _COMPRESSOR_METHODS)
-            and not defined_by_user(memory, BuiltinMemory, _MEMORY_METHODS)
+            and self.has_builtin_memory
             and compressor.average != self.codec.votes
         )
 
     def _codec(self) -> Codec:
         compressor, feedback = self.compressor, self.feedback
-        compressor._from_memory = {}
-        compressor._gain = feedback.gain if feedback else 1.0
+        vars(compressor).update(_from_memory={}, _gain=feedback.gain if feedback else 1.0)
         codec = compressor._configured()
         if feedback:
             check_memory(codec, feedback)
@@ -81,17 +101,27 @@ class Pairing:
         return compressor._configured()
 
     @property
+    def gain(self) -> float:
+        """What turns a residual into the results' unit. A user's compressor has to do that itself."""
+        return self.feedback.gain if self.codec and self.feedback else 1.0
+
+    @property
+    def unit(self) -> float | None:
+        """The `lr` by which the residuals are multiplied, if the results are divided by it."""
+        return self.feedback.lr if self.codec and isinstance(self.feedback, EFSignFeedback) else None
+
+    @property
     def keeps_state(self) -> bool:
         if not (self.fused and self.codec and self.feedback):
             return True
         return bool(self.feedback.keeps or getattr(self.codec, "use_memory", self.codec.keeps))
 
     def fused_state(self) -> State:
-        return {**self._own, **getattr(self.compressor, "_state", {}), **getattr(self.memory, "_state", {})}
+        return {**self.own, **getattr(self.compressor, "_state", {}), **getattr(self.memory, "_state", {})}
 
     def builtin_stores(self) -> dict[str, Store]:
         """Dicts of float32 arrays by tensor name."""
-        stores: dict[str, Store] = {f"communicator.{kind}": kept for kind, kept in self._own.items()}
+        stores: dict[str, Store] = {f"communicator.{kind}": kept for kind, kept in self.own.items()}
         for path, part in self.parts.items():
             if isinstance(part, Builtin):
                 stores.update({f"{path}.{kind}": kept for kind, kept in part._state.items()})

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
+import ast
+import json
 import re
 import warnings
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 from grace_dl.engine.bucketed import COMMUNICATORS
 from grace_dl.errors import SettingsError
 from grace_dl.methods.catalogue import CODECS, MEMORIES, default_communicator
-from grace_dl.methods.settings import KEY_OF_ARGUMENT, SETTINGS, choose, read_setting, squeeze
+from grace_dl.methods.settings import (
+    COMMON_KEYS,
+    HOW_TO_WRITE_NUMBERS,
+    KEY_OF_ARGUMENT,
+    SETTINGS,
+    choose,
+    keys_of,
+    read_setting,
+    squeeze,
+)
+from grace_dl.methods.text import is_enclosed, items_of, split_at, unquoted
 
 #: It stands for all three parts.
 AUTO = "auto"
 OFF = "off"
 _ROLES = ("compressor", "memory", "communicator")
-_OF_COMMUNICATOR = ("world_size", "skip", "warmup_steps", "seed", "timeout", "bucket_mb")
-_OF_AUTO = (*_OF_COMMUNICATOR, "among")
+_OF_AUTO = (*COMMON_KEYS, "among")
 _LISTS = ("skip", "among")
 _KEYS = (*_ROLES, *_LISTS, *SETTINGS)
 _SHORT_KEYS = {"ratio": "compress_ratio", **KEY_OF_ARGUMENT}
-#: A comma ends a setting unless it stands in a pattern's braces or brackets.
-_COMMA = re.compile(r",(?![^{\[]*[}\]])")
+_SEPARATOR = re.compile(r"[,;\r\n]")
+_SPACE_BEFORE_A_SETTING = re.compile(r"(?<![\s=:])\s+(?=[A-Za-z][\w-]*\s*=)")
+_COMMA = re.compile(",")
+_FORM = "Write name[:value][,key=value]..., as in topk:0.01."
 _warned: set[str] = set()
 
 
@@ -34,11 +46,6 @@ class Choice(NamedTuple):
     communicator: tuple[str, dict[str, Any]]
 
 
-def keys_of(method: Any) -> dict[str, str]:
-    """The key for each argument of a codec or a memory."""
-    return {field.name: KEY_OF_ARGUMENT.get(field.name, field.name) for field in dataclasses.fields(method)}
-
-
 def _key(word: object) -> str:
     return _SHORT_KEYS.get(squeeze(word)) or choose("setting", word, _KEYS)
 
@@ -48,7 +55,7 @@ def _collect(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
     for word, value in pairs:
         key = _key(word)
         if key in _LISTS:
-            given.setdefault(key, []).extend(value if isinstance(value, (list, tuple)) else [value])
+            given.setdefault(key, []).extend(value if isinstance(value, (list, tuple, Iterator)) else [value])
         elif key in given:
             raise SettingsError(f"{key} is given twice, as {given[key]!r} and as {value!r}. Give it once.")
         elif value is not None or key in _ROLES[:2]:
@@ -56,33 +63,73 @@ def _collect(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
     return given
 
 
+def _pairs_of_dict_text(text: str) -> list[tuple[Any, Any]]:
+    """A dict as JSON or as Python prints it."""
+    try:
+        return json.loads(text, object_pairs_hook=list)
+    except (ValueError, RecursionError) as error:
+        try:
+            return list(ast.literal_eval(text).items())
+        except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
+            raise SettingsError(f"Cannot read {text!r} as JSON ({error}). Mend it, or else: {_FORM}") from None
+
+
+def _parts_of(spec: str) -> list[str]:
+    parts: list[str] = []
+    for item in filter(None, items_of(_SEPARATOR, spec)):
+        first, *others = split_at(_SPACE_BEFORE_A_SETTING, item)
+        parts.append(first)
+        for other in others:
+            # A key may have a space in it, as in `warmup steps=2`.
+            key = squeeze(parts[-1].rpartition(":")[2] + other.partition("=")[0])
+            parts.append(f"{parts.pop()} {other}" if key in map(squeeze, _KEYS) else other)
+    return parts
+
+
+def _settings_in(parts: list[str], spec: str) -> Iterator[tuple[str, Any]]:
+    key = ""
+    for part in parts:
+        word, equals, value = (each.strip() for each in part.partition("="))
+        if not equals:
+            several = f"For several, write {key}=[a,b] or repeat the key. " if key in _LISTS else ""
+            cure = HOW_TO_WRITE_NUMBERS if part[0].isdigit() else _FORM
+            raise SettingsError(f"Cannot read {part!r} in {spec!r}. {several}{cure}")
+        key = _key(word)
+        yield key, split_at(_COMMA, value[1:-1]) if key == "among" and is_enclosed(value, "[(") else value
+
+
+def _method_in(word: str) -> str:
+    try:
+        return choose("method", word, [*CODECS, AUTO, OFF])
+    except SettingsError as error:
+        raise SettingsError(f"{error} {_FORM}") from None
+
+
 def _read_string(spec: str) -> dict[str, Any]:
-    head, *rest = (part.strip() for part in _COMMA.split(spec.strip().strip("'\"")))
+    head, *rest = _parts_of(spec) or [""]
+    if head.startswith("{"):
+        return _collect(_pairs_of_dict_text(unquoted(spec)))
     word, colon, value = head.partition(":")
-    name = choose("method", word, [*CODECS, AUTO])
-    codec = CODECS.get(name)
+    name = _method_in(word)
+    codec = CODECS.get("none" if name == OFF else name)
     pairs: list[tuple[Any, Any]] = [("compressor", name)]
     if "=" in value:
         rest.insert(0, value)
     elif colon:
         if not (codec and keys_of(codec)):
             raise SettingsError(f"{name} has no setting, so {spec!r} cannot give one. Write {name!r}.")
+        if re.search(r"\d\s+\w", value):
+            raise SettingsError(f"Cannot read {value.strip()!r} in {spec!r} as one value. {_FORM}")
         pairs.append((next(iter(keys_of(codec).values())), value))
-    for part in filter(None, rest):
-        key, equals, value = part.partition("=")
-        if not equals:
-            raise SettingsError(
-                f"Cannot read {part!r} in {spec!r}. Write name[:value][,key=value]..., as in topk:0.01."
-            )
-        pairs.append((key, value.strip()))
+    pairs += _settings_in(rest, spec)
     given = _collect(pairs)
     if codec:
         memory = MEMORIES[choose("memory", given.setdefault("memory", codec.default_memory), MEMORIES)]
-        usable = {*_ROLES, *_OF_COMMUNICATOR, *keys_of(codec).values(), *keys_of(memory).values()}
+        usable = {*_ROLES, *COMMON_KEYS, *keys_of(codec).values(), *keys_of(memory).values()}
         subject = f"{name} with the memory {memory.name}"
     else:
         usable, subject = {"compressor", *_OF_AUTO}, "auto, which chooses the method, memory and communicator,"
-    for key in given.keys() - usable:
+    for key in sorted(given.keys() - usable):
         valid = ", ".join(sorted(usable - {"compressor"}))
         raise SettingsError(f"{subject} has no setting {key}. It takes: {valid}.")
     return given
@@ -94,19 +141,25 @@ def _warn_once(topic: str, message: str) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def means_off(params: object) -> bool:
+def _means_off(params: object) -> bool:
     """YAML reads a bare `off` as False."""
-    if isinstance(params, str):
-        return squeeze(params).strip("'\"") in ("", OFF)
-    return params is None or params is False
+    return params is None or params is False or (isinstance(params, str) and not unquoted(params))
 
 
-def read_params(params: Mapping[str, Any] | str) -> Choice:
+def read_params(params: Mapping[str, Any] | str | None) -> Choice:
+    params = OFF if _means_off(params) else params
     if not isinstance(params, (str, Mapping)):
         raise SettingsError(f"grace_from_params takes a dict, or a string such as 'topk:0.01', not {params!r}.")
     given = _read_string(params) if isinstance(params, str) else _collect(list(params.items()))
     settings = {key: read_setting(key, value) for key, value in given.items() if key in SETTINGS}
-    name = choose("compressor", given.get("compressor", "none"), [*CODECS, AUTO])
+    name = choose("compressor", given.get("compressor", "none"), [*CODECS, AUTO, OFF])
+    common = {key: settings.get(key, given[key]) for key in COMMON_KEYS if key in given}
+    if name == OFF:
+        return Choice(("none", {}), ("none", {}), (OFF, common))
+    if "compressor" not in given and settings.keys() - {*COMMON_KEYS}:
+        _warn_once("compressor", "The dict has no key 'compressor', so nothing is compressed. Add it.")
+    if "among" in given and name != AUTO:
+        _warn_once("among", f"among is a setting of {AUTO}, so {name} does not use it. Leave the key out.")
     if name == AUTO:
         # A script that fills its dict from a command line passes these whatever the compressor is.
         for role, valid in (("memory", MEMORIES), ("communicator", COMMUNICATORS)):
@@ -128,5 +181,4 @@ def read_params(params: Mapping[str, Any] | str) -> Choice:
         keys = {name: key for name, key in keys_of(method).items() if key != "world_size"}
         return {name: settings.get(key, SETTINGS[key].default) for name, key in keys.items()}
 
-    of_communicator = {key: settings.get(key, given[key]) for key in _OF_COMMUNICATOR if key in given}
-    return Choice((codec.name, arguments(codec)), (memory.name, arguments(memory)), (route, of_communicator))
+    return Choice((codec.name, arguments(codec)), (memory.name, arguments(memory)), (route, common))

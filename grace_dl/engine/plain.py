@@ -20,7 +20,7 @@ from grace_dl.methods.base import Scheme
 from grace_dl.methods.job import Job, Spec, split
 from grace_dl.methods.powersgd import PowerSGD
 from grace_dl.methods.rounds import Gather, GatherVarying, Round, Rounds, Sum, Trade
-from grace_dl.methods.schemes.sliced import SLICE_RESIDUALS, slice_of
+from grace_dl.methods.schemes.sliced import SLICE_RESIDUALS, slice_name, slice_of
 
 #: Takes a tensor's index and its result, which is None if a rank's gradient was not finite.
 Deliver = Callable[[int, Optional[np.ndarray]], None]
@@ -153,7 +153,7 @@ class PlainSliced(Plain):
 
     @staticmethod
     def names(spec: Spec, world: int) -> list[str]:
-        return [*(f"{spec.name}[{owner}/{world}]" for owner in range(world)), f"{spec.name}[reduced]", spec.name]
+        return [*(slice_name(spec.name, owner, world) for owner in range(world)), f"{spec.name}[reduced]", spec.name]
 
     def _rounds(
         self, pairing: Pairing, job: Job, gradient: Callable[[int], np.ndarray], finite: list[bool], deliver: Deliver
@@ -181,6 +181,7 @@ class PlainSliced(Plain):
 
     def _compress_slices(self, pairing: Pairing, job: Job, index: int, values: np.ndarray) -> list[Compressed | None]:
         names = self.names(job.specs[index], job.world)
+        pairing.ledger.sliced_among.add(job.world)
         for name in names[:-1]:
             pairing.ledger.enter(name, (), FLOAT32)
             pairing.ledger.steps[name] = job.steps[index]

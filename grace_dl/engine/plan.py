@@ -9,6 +9,7 @@ import numpy as np
 
 from grace_dl import __version__
 from grace_dl.engine.agreement import digest_of
+from grace_dl.engine.handover import Unread
 from grace_dl.engine.residence import Residence
 from grace_dl.engine.skip import Skip
 from grace_dl.kernels.device import Device
@@ -55,7 +56,7 @@ class Recipe:
         return {
             "the grace_dl version": __version__,
             **{name: getattr(self, name) for name in shared},
-            "skip": [self.skip.below, *self.skip.patterns],
+            "skip": [self.skip.below, *map(str, self.skip.patterns)],
             **(self.codec.settings() if self.codec else {}),
             **(
                 {f"the memory's {name}": value for name, value in self.feedback.settings().items()}
@@ -82,16 +83,25 @@ class Plan:
         self.residence = Residence(device, [spec.name for spec in specs], bool(recipe.codec and recipe.codec.varying))
         self.description = {"settings": recipe.describe(), "tensors": describe_tensors(specs)}
         self.digest = digest_of(self.description)
-        self.buckets = self._buckets(plain)
+        lanes = {index: self._dense_lane(spec) for index, spec in enumerate(self.specs) if spec.size}
+        self.buckets, self.unread = self._buckets(lanes, plain), self._unread(lanes)
         # Backward reaches the last parameters first, so this is the order in which buckets tend to fill.
         self.buckets.sort(key=lambda bucket: -bucket.members[0])
         self.bucket_of = {member: index for index, bucket in enumerate(self.buckets) for member in bucket.members}
 
-    def _buckets(self, plain: Scheme) -> list[Bucket]:
+    def _unread(self, lane_of: dict[int, Lane]) -> Unread:
+        recipe, lanes = self.recipe, [(self.specs[index].name, lane) for index, lane in lane_of.items()]
+        remembers = not recipe.fused or bool(recipe.feedback and recipe.feedback.keeps)
+        sliced = recipe.communicator == "alltoall" and remembers
+        return Unread(
+            frozenset(name for name, lane in lanes if not (lane[1].keeps if lane else remembers)),
+            frozenset(name for name, lane in lanes if lane or not sliced),
+        )
+
+    def _buckets(self, lane_of: dict[int, Lane], plain: Scheme) -> list[Bucket]:
         lanes: dict[Lane, list[int]] = {}
-        for index in reversed(range(len(self.specs))):
-            if self.specs[index].size:
-                lanes.setdefault(self._dense_lane(self.specs[index]), []).append(index)
+        for index in sorted(lane_of, reverse=True):
+            lanes.setdefault(lane_of[index], []).append(index)
         buckets = []
         for lane, indices in lanes.items():
             for members in self._cut(indices, lane):

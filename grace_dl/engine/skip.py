@@ -4,55 +4,119 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from numbers import Real
+from typing import Any, Collection, Iterable, Iterator, Mapping
 
+from grace_dl.engine.names import spellings
 from grace_dl.errors import SettingsError
 from grace_dl.methods.job import Spec
+from grace_dl.methods.settings import whole_number
+from grace_dl.methods.text import is_enclosed, items_of, plain, split_at, unquoted
 
 _ONLY_IN_REGEX = re.compile(r"[\^$|\\+(){}]|^\.\*")
 _GLOB = re.compile(r"[*?\[]")
-_NUMBER = re.compile(r"[-+]?[\d_]+(\.\d*)?(e\+?\d+)?", re.IGNORECASE)
+_GLOB_OF_ONE_LETTER = re.compile(r"\[(!.*|\w-\w|0\d+)\]")
+_NUMBER = re.compile(r"[-+]?\d[\d_ ]*(\.\d*)?(e\+?\d+| ?[km])?|\d+(\^|\*\*)\d+", re.IGNORECASE)
+_LOOKS_LIKE_A_SIZE = re.compile(r"(?i)[<>]=? ?\d.*|[\d.]+ ?([kmg]i?b|[kmg]i|%)|\d+([,.']\d{3})+|\d+,\d+[km]|0\d\d")
+_SEPARATOR = re.compile(r"[,;\r\n]")
+_EQUALS = re.compile("=")
 
 
-def _as_regex(pattern: str) -> str:
-    if _ONLY_IN_REGEX.search(pattern):
-        try:
-            return re.compile(pattern).pattern
-        except re.error as error:
-            raise SettingsError(f"skip={pattern!r} is not a valid regular expression: {error}.") from None
-    return "^" + fnmatch.translate(pattern) if _GLOB.search(pattern) else re.escape(pattern)
+@dataclass(frozen=True, order=True)
+class _Pattern:
+    regex: str
+    flags: int
+    written: str = field(compare=False)
+
+    def matches(self, name: str) -> bool:
+        return any(re.search(self.regex, str(spelling), self.flags) for spelling in spellings(name))
+
+    def __str__(self) -> str:
+        return f"{self.regex} with the flags {self.flags}" if self.flags else self.regex
 
 
-def _is_size(rule: Any) -> bool:
-    whole = isinstance(rule, int) or (isinstance(rule, float) and rule.is_integer())
-    return whole and rule is not True and rule >= 0
+def _pattern(text: str) -> _Pattern:
+    if len(split_at(_EQUALS, text)) > 1:
+        raise SettingsError(f"skip={text!r} holds another setting. Put a comma between settings, or write \\= for =.")
+    if not _ONLY_IN_REGEX.search(text):
+        return _Pattern("^" + fnmatch.translate(text) if _GLOB.search(text) else re.escape(text), 0, text)
+    try:
+        return _Pattern(re.compile(text).pattern, 0, text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise SettingsError(f"skip={text!r} is not a valid regular expression: {error}.") from None
+
+
+def _size(rule: Any) -> int:
+    try:
+        if isinstance(rule, (str, Real)) and whole_number(rule) >= 0:
+            return whole_number(rule)
+    except (ValueError, OverflowError):
+        pass
+    raise SettingsError(f"skip must be a size from 0 up, a pattern for names or a list of them, not {rule!r}.")
+
+
+def _is_list(text: str) -> bool:
+    """Brackets and parentheses belong to globs and regular expressions too."""
+    if is_enclosed(text, "("):
+        return len(split_at(_SEPARATOR, text[1:-1])) > 1 or is_enclosed(text[1:-1], "'\"")
+    return is_enclosed(text, "[{") and not _GLOB_OF_ONE_LETTER.fullmatch(text)
+
+
+@lru_cache(maxsize=256)
+def _rules_in(text: str) -> tuple[int | _Pattern, ...]:
+    word = unquoted(text)
+    if _LOOKS_LIKE_A_SIZE.fullmatch(word):
+        raise SettingsError(f"Cannot read skip={word!r}. A size counts values, and is written as 1000 or 1k.")
+    items = items_of(_SEPARATOR, text)
+    if len(items) == 1 and _is_list(word):
+        items = split_at(_SEPARATOR, word[1:-1])
+    elif len(items) == 1:
+        if word.lower() in ("", "none", "null", "false"):
+            return ()
+        return (_size(word) if _NUMBER.fullmatch(word) else _pattern(word),)
+    return tuple(rule for item in items for rule in _rules_in(item))
+
+
+def _rules(value: Any) -> Iterator[int | _Pattern]:
+    if isinstance(value, str):
+        yield from _rules_in(plain(value))
+    elif isinstance(value, (list, tuple)):
+        for each in value:
+            yield from _rules(each)
+    elif isinstance(value, re.Pattern) and isinstance(value.pattern, str):
+        yield _Pattern(value.pattern, int(value.flags & ~re.UNICODE), value.pattern)
+    elif isinstance(value, Collection) and not isinstance(value, (bytes, Mapping)) and getattr(value, "ndim", None) != 0:
+        yield from _rules(list(value))
+    elif value is not None and value is not False:
+        yield _size(value)
 
 
 @dataclass(frozen=True)
 class Skip:
     below: int = 0
-    patterns: tuple[str, ...] = ()
+    #: Sorted, since each rank has a set's in an order of its own.
+    patterns: tuple[_Pattern, ...] = ()
 
     @classmethod
     def read(cls, value: Any) -> Skip:
-        """From a size, a pattern for names, or a list of those."""
-        below, patterns = 0, []
-        for rule in value if isinstance(value, (list, tuple)) else [value]:
-            if isinstance(rule, str):
-                rule = rule.strip()
-                rule = float(rule.replace("_", "") or "nan") if _NUMBER.fullmatch(rule) else rule
-            if rule is None or rule is False or (isinstance(rule, str) and rule.lower() in ("", "none", "false")):
-                continue
-            if isinstance(rule, (str, re.Pattern)):
-                patterns.append(_as_regex(rule) if isinstance(rule, str) else rule.pattern)
-            elif _is_size(rule):
-                below = max(below, int(rule))
-            else:
-                raise SettingsError(
-                    f"skip must be a size from 0 up, a pattern for names or a list of them, not {rule!r}."
-                )
-        return cls(below, tuple(patterns))
+        """From a size, a pattern for names, or a collection of those."""
+        if value is None:
+            return _NOTHING
+        try:
+            rules = set(_rules(value))
+        except RecursionError:
+            raise SettingsError("skip holds lists within lists without end. Give one list.") from None
+        sizes = [rule for rule in rules if isinstance(rule, int)]
+        return cls(max(sizes, default=0), tuple(sorted(rule for rule in rules if isinstance(rule, _Pattern))))
 
     def covers(self, spec: Spec) -> bool:
-        return spec.size < self.below or any(re.search(pattern, spec.name) for pattern in self.patterns)
+        return spec.size < self.below or any(pattern.matches(spec.name) for pattern in self.patterns)
+
+    def unmatched(self, names: Iterable[str]) -> list[str]:
+        """The patterns that match none of the names, as they were written."""
+        return [pattern.written for pattern in self.patterns if not any(map(pattern.matches, names))]
+
+
+_NOTHING = Skip()

@@ -106,6 +106,27 @@ def address_of(array: Array) -> int:
     return array.address if type(array) is DeviceArray else array.ctypes.data
 
 
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements of a view may lie at one address."""
+    reach = 0
+    for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1):
+        if stride <= reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
+
+
+def bytes_spanned(array: Array) -> int:
+    """From its first element to the end of its last."""
+    if type(array) is DeviceArray:
+        unit, is_contiguous = array.dtype.itemsize, array.strides is None
+    else:
+        unit, is_contiguous = 1, array.flags.c_contiguous
+    if is_contiguous:
+        return array.nbytes
+    return array.dtype.itemsize + unit * sum(step * (extent - 1) for step, extent in zip(array.strides, array.shape))
+
+
 def place_of(array: Array) -> Any:
     """None stands for the host."""
     return array.place if type(array) is DeviceArray else None

@@ -5,17 +5,24 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import math
+import re
 from typing import Any, Callable, Iterable
 
 from grace_dl.errors import SettingsError
+from grace_dl.methods.text import unquoted
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _LARGEST = 3e38
+HOW_TO_WRITE_NUMBERS = "Write decimals with a point and thousands with no mark, as in 0.01 and 1000."
+_EXPONENTS = {"k": "e3", "m": "e6"}
+#: A comma, or a point before three digits, marks decimals for some and thousands for others.
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}|.*\d, ?\d.*")
+_TWO_NUMBERS = re.compile(r"(?!\d{1,3}(\s\d{3})+$).*\d\s+\d.*", re.DOTALL)
 
 
 def squeeze(word: object) -> str:
     """`Top-K`, `top_k` and ` topk ` are one word."""
-    return "".join(letter for letter in str(word).lower() if letter not in "-_" and not letter.isspace())
+    return "".join(letter for letter in unquoted(str(word)).lower() if letter not in "-_" and not letter.isspace())
 
 
 def choose(what: str, word: object, valid: Iterable[str]) -> str:
@@ -33,16 +40,25 @@ def _number(value: Any) -> float:
         raise ValueError
     if not isinstance(value, str):
         return float(value)
-    text = "".join(value.split()).strip("'\"")
+    if _TWO_NUMBERS.fullmatch(unquoted(value)):
+        raise ValueError
+    text = "".join(unquoted(value).split())
     if text.endswith("%"):
         return float(text[:-1] + "e-2") if "e" not in text.lower() else float(text[:-1]) / 100
     base, caret, exponent = text.replace("**", "^").partition("^")
     return math.pow(float(base), float(exponent)) if caret else float(text)
 
 
-def _whole(value: Any) -> int:
-    if not isinstance(value, bool) and str(value).strip().isdigit():
-        return int(value)
+def whole_number(value: Any) -> int:
+    """Reads `1k` and `2M` too. Raises ValueError."""
+    text = unquoted(str(value))
+    if text.isdigit():
+        return int(text)
+    if isinstance(value, str):
+        if text.endswith("%") or _AMBIGUOUS.fullmatch(text):
+            raise ValueError
+        exponent = _EXPONENTS.get(text[-1:].lower())
+        value = text[:-1].strip() + exponent if exponent else text
     number = _number(value)
     if not number.is_integer():
         raise ValueError
@@ -67,7 +83,7 @@ class Setting:
 
 
 def _count(low: int, high: int, default: int | None) -> Setting:
-    return Setting(_whole, lambda value: low <= value <= high, f"a whole number from {low} to {high}", default)
+    return Setting(whole_number, lambda value: low <= value <= high, f"a whole number from {low} to {high}", default)
 
 
 def _positive(default: float) -> Setting:
@@ -100,6 +116,13 @@ SETTINGS = {
 }
 #: Constructor arguments that GRACE names otherwise than their key.
 KEY_OF_ARGUMENT = {"rank": "compress_rank"}
+#: The keys that go with every method.
+COMMON_KEYS = ("world_size", "skip", "warmup_steps", "seed", "timeout", "bucket_mb")
+
+
+def keys_of(method: Any) -> dict[str, str]:
+    """The key for each argument of a codec or a memory."""
+    return {field.name: KEY_OF_ARGUMENT.get(field.name, field.name) for field in dataclasses.fields(method)}
 
 
 def read_setting(name: str, value: Any) -> Any:
@@ -112,7 +135,8 @@ def read_setting(name: str, value: Any) -> Any:
             return parsed
     except (ValueError, TypeError, KeyError, OverflowError):
         pass
-    raise SettingsError(f"{name} must be {setting.range}, not {value!r}.")
+    hint = f" {HOW_TO_WRITE_NUMBERS}" if isinstance(value, str) and _AMBIGUOUS.fullmatch(unquoted(value)) else ""
+    raise SettingsError(f"{name} must be {setting.range}, not {value!r}.{hint}")
 
 
 @dataclasses.dataclass(frozen=True)

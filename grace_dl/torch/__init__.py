@@ -2,11 +2,13 @@
 
 import torch
 
-from grace_dl.engine.front_end import FrontEnd
+from grace_dl.engine.front_end import FrontEnd, calls_of_grace_objects
 from grace_dl.torch.tensors import TorchOnUpstreams
+from grace_dl.torch.untraced import keep_from_dynamo
 from grace_dl.versions import warn_if_untested
 
 warn_if_untested("torch", torch.__version__)
+keep_from_dynamo(calls_of_grace_objects())
 
 _front_end = FrontEnd(__name__, TorchOnUpstreams())
 Compressor = _front_end.Compressor

@@ -11,7 +11,7 @@ import torch
 from grace_dl.engine.framework import Framework, warn_of_copies
 from grace_dl.errors import GraceError
 from grace_dl.kernels import cuda
-from grace_dl.kernels.arrays import Array, DeviceArray
+from grace_dl.kernels.arrays import Array, DeviceArray, address_of, overlaps_itself
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import named
 from grace_dl.kernels.torch_arrays import ARRAY_TYPES, device_array, host_array, tensor_of
@@ -20,10 +20,35 @@ from grace_dl.transports.upstreams import check_patched, in_use
 
 # `device.type` is slow to read for every gradient, but PyTorch 1.4 has no other way.
 _is_cpu = attrgetter("is_cpu") if hasattr(torch.Tensor, "is_cpu") else lambda tensor: tensor.device.type == "cpu"
+_is_negated = getattr(torch.Tensor, "is_neg", lambda tensor: False)
 
 
 def gpu_of(tensor: torch.Tensor) -> torch.device | None:
     return tensor.device if tensor.is_cuda else None
+
+
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).rpartition(".")[2]
+
+
+def _check_layout(tensor: torch.Tensor) -> None:
+    if getattr(tensor, "is_nested", False):
+        raise GraceError("The tensor is a nested tensor. Send its parts.")
+    if tensor.layout not in (torch.strided, torch.sparse_coo):
+        raise GraceError(f"The tensor has the layout {tensor.layout}. Call to_dense() first.")
+
+
+def _explain(tensor: torch.Tensor) -> None:
+    """Raises if it knows why a tensor's values could not be read."""
+    _check_layout(tensor)
+    if tensor.dtype not in ARRAY_TYPES:
+        raise GraceError(f"The tensor holds {_dtype_name(tensor)}, but only floats of 16 to 64 bits are taken.")
+    if tensor.device.type == "meta":
+        raise GraceError("The tensor lies on the meta device, where tensors have no values.")
+    if _is_negated(tensor):
+        raise GraceError("The tensor is a negated view. Call resolve_neg() first.")
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise GraceError(f"The tensor is a {type(tensor).__name__}, whose values cannot be read. Send a plain tensor.")
 
 
 class TorchTensors(Framework):
@@ -35,11 +60,15 @@ class TorchTensors(Framework):
     def to_array(self, tensor: torch.Tensor) -> np.ndarray:
         if not isinstance(tensor, torch.Tensor):
             raise GraceError(f"This grace object takes torch tensors, not {type(tensor).__name__}.")
-        plain = tensor.detach() if tensor.requires_grad else tensor
-        sparse = plain.is_sparse
-        plain = plain.to_dense() if sparse else plain
-        array = host_array(plain if _is_cpu(plain) else plain.cpu())
-        if sparse or 0 in tensor.stride():
+        try:
+            plain = tensor.detach() if tensor.requires_grad else tensor
+            sparse = plain.is_sparse
+            plain = plain.to_dense() if sparse else plain
+            array = host_array(plain if _is_cpu(plain) else plain.cpu())
+        except (TypeError, RuntimeError, ValueError):
+            _explain(tensor)
+            raise
+        if sparse or (not tensor.is_contiguous() and overlaps_itself(array.shape, tensor.stride())):
             array.flags.writeable = False
         return array
 
@@ -48,6 +77,8 @@ class TorchTensors(Framework):
         place = gpu_of(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
         obstacle = "" if place is None else cuda.obstacle(place)
         if place is not None and not obstacle and tensor.dtype in ARRAY_TYPES:
+            if tensor.layout is not torch.strided or _is_negated(tensor) or tensor.is_nested:
+                _explain(tensor)
             return device_array(tensor.to_dense() if tensor.is_sparse else tensor, place)
         array = self.to_array(tensor)
         if obstacle:
@@ -55,6 +86,9 @@ class TorchTensors(Framework):
         elif place is None and not _is_cpu(tensor):
             warn_of_copies(f"There are no kernels for a {type(tensor).__name__} on {tensor.device.type}")
         return array
+
+    def address(self, tensor: torch.Tensor, array: Array) -> int:
+        return address_of(array) if tensor.is_sparse else tensor.data_ptr()
 
     def device(self, place: torch.device) -> Device:
         from grace_dl.kernels.cuda.gpu import Gpu
@@ -70,7 +104,9 @@ class TorchTensors(Framework):
         return tensor if like is None else tensor.to(like.device)
 
     def describe(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], np.dtype]:
-        return tuple(tensor.shape), named(str(tensor.dtype).rpartition(".")[2])
+        if self.is_tensor(tensor):
+            _check_layout(tensor)
+        return tuple(tensor.shape), named(_dtype_name(tensor))
 
     def write_back(self, array: Array, tensor: torch.Tensor) -> torch.Tensor:
         if type(array) is not DeviceArray and not _is_cpu(tensor):

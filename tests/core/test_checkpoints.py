@@ -1,13 +1,17 @@
 import copy
+import io
+import tracemalloc
 from pathlib import Path
 
 import pytest
 import torch
 
 from grace_dl.dist import grace_from_params
+from grace_dl.dist.communicator.all_to_all import AllToAll
 from grace_dl.dist.communicator.allgather import Allgather
 from grace_dl.engine.checkpoint import checksum_of, map_leaves
 from grace_dl.errors import CheckpointError, GraceError
+from grace_dl.transports.in_process import Cluster
 from support.promises import exchange, fingerprint
 from support.reference import Simulation, assert_matches
 from support.researchers import OwnResidual, Rounding
@@ -259,3 +263,80 @@ def test_a_users_part_that_refuses_its_state_keeps_the_old_one():
     with pytest.raises(CheckpointError, match="does not fit your compressor or memory.*no negative counts"):
         grace.load_state_dict(Allgather(Rounding(), Counting({0: -1})).state_dict())
     assert grace.memory.state_dict() == {0: 5}
+
+
+WRAPPINGS = ["net.{}", "_orig_mod.net.{}", "module.net._orig_mod.{}", "net._checkpoint_wrapped_module.{}"]
+
+
+@pytest.mark.parametrize(("saved_as", "loaded_as"), list(zip(WRAPPINGS, [*WRAPPINGS[1:], WRAPPINGS[0]])))
+@pytest.mark.parametrize("order", ["load, register", "register, load", "never register"])
+@pytest.mark.parametrize("spec", ["randomk:0.1", "powersgd:1", "a user's parts"])
+def test_names_may_differ_in_a_models_wrappers(saved_as, loaded_as, order, spec):
+    def work(me):
+        def make():
+            return me.bind(AllToAll(Rounding(), OwnResidual())) if "user" in spec else me.make(spec)
+
+        def named(wrapping, step):
+            return {wrapping.format(name): gradient for name, gradient in me.gradients(step).items()}
+
+        grace, resumed = make(), make()
+        exchange(grace, named(saved_as, 0))
+        if order == "register, load":
+            resumed.register(named(loaded_as, 0).items())
+        resumed.load_state_dict(grace.gather_state_dict())
+        for step in (1, 2):
+            if order == "never register":
+                results = {name: resumed.step(gradient, name) for name, gradient in named(loaded_as, step).items()}
+                expected = {name: grace.step(gradient, name) for name, gradient in named(saved_as, step).items()}
+            else:
+                results, expected = exchange(resumed, named(loaded_as, step)), exchange(grace, named(saved_as, step))
+            assert fingerprint([results]) == fingerprint([expected])
+        assert len(resumed.state_dict()["ranks"][0]["tensors"]) == len(grace.state_dict()["ranks"][0]["tensors"])
+
+    on_ranks(2, work)
+
+
+def test_a_released_checkpoint_loads_under_wrapped_names_before_the_object_is_bound():
+    for spec, state in torch.load(SAVED[0], weights_only=True).items():
+
+        def work(me, spec=spec, state=state):
+            plain, wrapped = grace_from_params(spec), grace_from_params(spec)
+            plain.load_state_dict(state), wrapped.load_state_dict(state)
+            gradient = small_gradient(2, me.rank)
+            assert torch.equal(
+                me.bind(plain).step(gradient, "weight"), me.bind(wrapped).step(gradient, "_orig_mod.weight")
+            )
+
+        on_ranks(2, work)
+
+
+def test_a_layer_that_is_called_module_keeps_its_own_state():
+    def work(me):
+        grace, resumed = me.make("topk:0.5"), me.make("topk:1")
+        grace.step_all([("weight", torch.tensor([1.0, 9])), ("module.weight", torch.tensor([2.0, 9]))])
+        resumed.load_state_dict(grace.state_dict())
+        return resumed.step_all([(name, torch.zeros(2)) for name in ("module.module.weight", "module.weight")])
+
+    assert [mean.tolist() for mean in on_ranks(1, work)[0]] == [[2, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+def test_gathering_needs_room_for_the_ranks_states_and_one_more(world):
+    graces = [grace_from_params("topk:0.01") for _ in range(world)]
+    cluster = Cluster(world)
+
+    def step(rank):
+        graces[rank].bind(cluster.transports[rank])
+        graces[rank].step_all(
+            [(str(index), torch.full((2**17,), 1.0 + rank)) for index in range(8)] + [("e", torch.ones(0))]
+        )
+
+    cluster.run(step)
+    tracemalloc.start()
+    states = cluster.run(lambda rank: graces[rank].gather_state_dict())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # The ranks are threads of one process.
+    assert world < peak / world / (4 * 2**20) < world + 1
+    torch.save(states[0], io.BytesIO())
+    assert [float(own["state"]["memory.residuals"]["7"][-1]) for own in states[0]["ranks"]] == [*range(1, world + 1)]

@@ -8,7 +8,9 @@ from grace_dl.dist import grace_from_params
 from support.threads import on_ranks
 
 
-@pytest.mark.parametrize("spec", ["", "off", None, " Off\r\n", '""', "'off'", False])
+@pytest.mark.parametrize(
+    "spec", ["", "off", None, " Off\r\n", '""', "'off'", False, "off,seed=1", {"compressor": "off"}]
+)
 def test_it_needs_no_transport(spec):
     grace = grace_from_params(spec)
     assert grace.is_off is True

@@ -25,6 +25,15 @@ def parts(grace):
         "TOP_K:1e-2, Memory = Residual ,communicator=All-Gather,",
         "'topk,compress_ratio=0.01'",
         "topk:ratio=1%",
+        "\ufefftopk:0.01;memory=residual;\r\n",
+        "topk:0.01\r\nmemory=residual\r\n",
+        "topk ratio=0.01 memory = residual",
+        "topk, compress ratio = 0.01",
+        "topk:compress ratio=0.01",
+        "“topk:0.01，memory=‘residual’”",
+        '"topk:0.01,memory=""residual"""',
+        '{"compressor": "topk",\n "compress_ratio": 0.01, "memory": "residual", "skip": null}\n',
+        "{'compressor': 'topk', 'compress_ratio': 0.01, 'memory': 'residual', 'skip': None}",
         {"compressor": "Top-K", "Compress Ratio": "1e-2", "memory": " residual", "threshold": None, "lr": 0.5},
         {
             "compressor": "topk",
@@ -64,6 +73,8 @@ def test_values_mean_what_a_person_means():
     assert grace_from_params("powersgd:4.0").compressor.rank == 4
     assert grace_from_params("efsignsgd:0.5").memory.lr == 0.5
     assert parts(grace_from_params("qsgd:15,communicator=alltoall")) == ("QSGDCompressor", "NoneMemory", "AllToAll")
+    assert grace_from_params("topk,warmup_steps=1.5k").warmup_steps == 1500
+    assert len(grace_from_params("auto,among=[topk:0.01, 'qsgd:15'],seed=1")._candidates) == 3
     for bound in ("2e-10", "2^-10", "2**-10"):
         assert grace_from_params(f"inceptionn:{bound}").compressor.error_bound == 2**-10
 
@@ -78,7 +89,24 @@ def test_values_mean_what_a_person_means():
         ("topk:0", "above 0 and at most 1"),
         ("topk:150%", "above 0 and at most 1"),
         ("topk:nan", "above 0 and at most 1"),
-        ("topk:0,01", "Cannot read '01'"),
+        ("topk:0,01", "Cannot read '01'.*decimals with a point"),
+        ({"compressor": "topk", "memory": "none", "compress_ratio": "0,01"}, "decimals with a point"),
+        ("topk,warmup_steps=1.000", "thousands with no mark"),
+        ("topk,warmup_steps=1,000", "thousands with no mark"),
+        ("topk,warmup_steps=2 5", "whole number"),
+        ("topk,warmup_steps=100%", "whole number"),
+        ("qsgd:15 128", "as one value"),
+        ("topk 0.01", "Write name"),
+        ("topk=0.01", "Write name"),
+        ("topk,skip=bias,norm", r"skip=\[a,b\] or repeat the key"),
+        ("topk,skip=bias&warmup_steps=2", "holds another setting"),
+        ("topk,skip=4KB", "A size counts values"),
+        ("topk,skip=<1000", "A size counts values"),
+        ("topk,skip=[bias,1,000]", "A size counts values"),
+        ({"compressor": "none", "skip": "1,000"}, "A size counts values"),
+        ({"compressor": "none", "skip": True}, "size from 0 up"),
+        ('{"compressor": "topk"', "as JSON"),
+        ('{"compressor": "topk", "compressor": "qsgd"}', "given twice"),
         ({"compressor": "topk", "memory": "none", "compress_ratio": True}, "above 0 and at most 1"),
         ("qsgd:1.5", "whole number from 1 to 32767"),
         ("fp16:3", "fp16 has no setting"),
@@ -117,6 +145,16 @@ def test_a_forgotten_memory_warns_once(monkeypatch):
         ]:
             assert type(grace_from_params(given).memory).__name__ == "NoneMemory"
     assert [str(warning.message)[:36] for warning in caught] == ["topk loses accuracy without a memory"]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({"compress_ratio": 0.01}, "no key 'compressor'"), ({"compressor": "bf16", "among": "fp16"}, "setting of auto")],
+)
+def test_a_dicts_key_that_can_have_no_effect_warns(given, message, monkeypatch):
+    monkeypatch.setattr(params, "_warned", set())
+    with pytest.warns(UserWarning, match=message):
+        grace_from_params(given)
 
 
 def test_random_strings_parse_or_raise_our_error():

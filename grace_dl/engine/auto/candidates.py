@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Sequence
 
 from grace_dl.engine.auto.link import Link
 from grace_dl.engine.cost import Cost, Fabric, cost
-from grace_dl.engine.params import AUTO, keys_of, read_params
+from grace_dl.engine.params import AUTO, read_params
 from grace_dl.errors import SettingsError
 from grace_dl.methods.base import Codec
 from grace_dl.methods.catalogue import CODECS, default_communicator
 from grace_dl.methods.job import Spec
-from grace_dl.methods.settings import SETTINGS
+from grace_dl.methods.settings import SETTINGS, keys_of
 
 #: Gentlest first. They train like dense with and without momentum in the optimizer, which `auto` cannot see.
 SAFE = ("none", "bf16", "fp16", "qsgd:127", "powersgd:4")

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any, Iterable, Iterator
 
+from grace_dl.engine import inputs
 from grace_dl.engine.auto.candidates import NONE, Candidate, read_candidates, worth_timing
-from grace_dl.engine.auto.handover import Handover
 from grace_dl.engine.auto.link import Council
 from grace_dl.engine.auto.parts import AutoCompressor, AutoMemory
 from grace_dl.engine.auto.trials import Decision, Trials
@@ -47,7 +47,6 @@ class Auto(Bucketed):
     def __init__(self, world_size: int | None = None, *, among: Any = None, **settings: Any) -> None:
         self._candidates = read_candidates(among)
         self._specs: dict[str, Spec] = {}
-        self._handover: Handover | None = None
         self._lap: _Lap | None = None
         self._trials: Trials | None = None
         self._said: Decision | None = None
@@ -85,7 +84,7 @@ class Auto(Bucketed):
     def step_all(self, named_tensors: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
         if self._has_nothing_to_do():
             return super().step_all(named_tensors)
-        named = list(named_tensors)
+        named = inputs.pairs_of(named_tensors)
         with self._watch():
             return super().step_all([(name, self._outgoing(name, tensor)) for name, tensor in named])
 
@@ -115,7 +114,7 @@ class Auto(Bucketed):
 
     def _has_nothing_to_do(self) -> bool:
         part = self.compressor
-        return self._watching or not (self._handover or part.restored or part.decision is None)
+        return self._watching or not (part.restored or part.decision is None)
 
     @contextmanager
     def _watch(self) -> Iterator[None]:
@@ -134,11 +133,11 @@ class Auto(Bucketed):
     def _outgoing(self, name: str, tensor: Tensor) -> Tensor:
         if not (isinstance(name, str) and self.framework.is_tensor(tensor)):
             return tensor
-        self._specs[name] = Spec(name, *self.framework.describe(tensor), 0)
+        self._specs[name] = Spec(name, *inputs.describe(self.framework, tensor, name), 0)
         if self._lap and not self._flight.steps:
             self.framework.wait(tensor)
             self._lap.gradient, self._lap.last_opened = tensor, perf_counter()
-        return self._handover.with_residual(name, tensor) if self._handover else tensor
+        return tensor
 
     def _before_exchange(self) -> None:
         self._begin()
@@ -156,9 +155,6 @@ class Auto(Bucketed):
         return _Lap(number, self.stats()["steps"], self._ledger.dense_bytes)
 
     def _after_exchange(self) -> None:
-        if self._handover:
-            self._handover.forget_what_was_sent()
-            self._handover = self._handover if self._handover.owed else None
         lap = self._lap
         if lap is None or lap.gradient is None:
             return
@@ -207,8 +203,8 @@ class Auto(Bucketed):
 
     def _switch(self, method: Candidate, decision: Decision | None, verb: str = "chose") -> None:
         self.compressor.method, self.compressor.decision = method, decision
-        handover = Handover(self._pair(), self.route)
-        self._handover = handover if handover.owed else None
+        for kind in self.compressor._state.keys() - method.codec.keeps:
+            self.compressor._state[kind].clear()
         if decision:
             self._lap = self._trials = None
             if self._ledger.rank == 0 and decision != self._said:

@@ -22,6 +22,11 @@ def slice_of(size: int, owner: int, world: int) -> slice:
     return slice(size * owner // world, size * (owner + 1) // world)
 
 
+def slice_name(name: str, owner: int, world: int) -> str:
+    """The name under which users' parts meet a slice."""
+    return f"{name}[{owner}/{world}]"
+
+
 def _cut(owner: int, world: int, arrays: Arrays) -> Arrays:
     return [array[slice_of(len(array), owner, world)] for array in arrays]
 
