@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from grace_dl.methods.catalogue import CODECS
-from support import torch_scenarios
+from support import torch_contract, torch_loops, torch_scenarios
 from support.launch import BIN, horovodrun, run, run_cases, stack_python
 
 HERE = Path(__file__).parent
@@ -41,6 +41,16 @@ def test_ranks_end_where_one_process_does(job, scenario):
     (first, expected), (second, _) = job[scenario.__name__]
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first, expected, rtol=0, atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", torch_loops.NAMES)
+def test_a_loop_ends_as_it_does_unwrapped(job, name):
+    torch_loops.check(name, job[name])
+
+
+@pytest.mark.parametrize("check", torch_contract.CHECKS)
+def test_the_wrapped_optimizer_keeps_its_contract(job, check):
+    assert len(job[check.__name__]) == 2
 
 
 def test_stock_and_grace_calls_agree(job):

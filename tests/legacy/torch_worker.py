@@ -5,6 +5,7 @@ import methods_worker
 import torch
 
 from grace_dl import GraceError
+from support import torch_contract, torch_loops
 from support import torch_scenarios as scenarios
 from support.launch import serve
 
@@ -47,4 +48,5 @@ def refusals():
 
 SCENARIOS = [*scenarios.ON_EVERY_UPSTREAM, scenarios.sparse_gradients_as_dense]
 CASES = {scenario.__name__: compared(scenario) for scenario in SCENARIOS}
+CASES.update({**torch_loops.cases(hvd), **torch_contract.cases(hvd)})
 serve({**CASES, **methods_worker.cases(), "calls": calls, "refusals": refusals}, hvd.rank())

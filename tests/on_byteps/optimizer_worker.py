@@ -9,6 +9,7 @@ import torch
 
 from grace_dl.torch.helper import grace_from_params
 from grace_dl.transports.byteps import BytePSTransport
+from support import torch_contract, torch_loops
 from support import torch_scenarios as scenarios
 from support.launch import serve
 from support.torch_scenarios import SPEC, OneProcess, OneRank, network, sgd, train, weights
@@ -113,6 +114,7 @@ def compared(scenario):
 
 
 CASES = {each.__name__: compared(each) for each in [*scenarios.ON_EVERY_UPSTREAM, scenarios.sparse_gradients_as_dense]}
+CASES.update({**torch_loops.cases(bps), **torch_contract.cases(bps)})
 # Importing CrossBarrier turns the stock optimizer's hooks off, so the refusals come last.
 for each in (forms_of_call, step_without_an_optimizer, bfloat16_model, overflow_on_one_rank, counted_bytes):
     CASES[each.__name__] = each

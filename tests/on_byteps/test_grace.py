@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from grace_dl.methods.catalogue import CODECS
-from support import torch_scenarios
+from support import torch_contract, torch_loops, torch_scenarios
 from support.byteps_cluster import cluster
 from support.launch import ROOT, horovodrun, run_cases
 
@@ -49,6 +49,16 @@ def test_the_workers_end_where_one_process_does(job, scenario):
     (first, expected), (second, _) = job[scenario]
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first, expected, rtol=0, atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", torch_loops.NAMES)
+def test_a_loop_ends_as_it_does_unwrapped(job, name):
+    torch_loops.check(name, job[name])
+
+
+@pytest.mark.parametrize("check", torch_contract.CHECKS)
+def test_the_wrapped_optimizer_keeps_its_contract(job, check):
+    assert len(job[check.__name__]) == 2
 
 
 def test_a_string_an_object_and_two_methods_all_average_as_stock_does(job):

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from grace_dl.torch.helper import grace_from_params
+from support import torch_contract, torch_loops
 from support import torch_scenarios as scenarios
 from support.launch import serve
 from support.torch_scenarios import SPEC, OneProcess, OneRank, backward_of, network, sgd, train, weights
@@ -108,7 +109,6 @@ def state_broadcast_and_loaded_on_one_rank(job):
         if job is JOB:
             if RANK == 0:
                 optimizer.load_state_dict(optimizer.state_dict())
-            # Plain SGD has no state, so this takes its dummy step each time.
             hvd.broadcast_optimizer_state(optimizer, root_rank=0)
         train(job, model, optimizer, range(2 * phase, 2 * phase + 2))
     return weights(model)
@@ -399,6 +399,9 @@ def steady_allocations():
     tracemalloc.stop()
     return max(by_numpy, *(event.cpu_memory_usage for event in profile.events())) / (4 * parameter.numel())
 
+
+if SIZE == 2:
+    CASES.update({**torch_loops.cases(hvd), **torch_contract.cases(hvd)})
 
 if SIZE == 3:
 

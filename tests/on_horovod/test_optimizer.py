@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import torch_scenarios
+from support import torch_contract, torch_loops, torch_scenarios
 from support.launch import ROOT, horovodrun, run_cases
 
 COMPARED = [scenario.__name__ for scenario in torch_scenarios.ON_EVERY_UPSTREAM] + [
@@ -46,6 +46,16 @@ def test_ranks_end_where_one_process_does(job, scenario):
     results, expected = zip(*job[scenario])
     assert_identical(results)
     assert_close(results[0], expected[0])
+
+
+@pytest.mark.parametrize("name", torch_loops.NAMES)
+def test_a_loop_ends_as_it_does_unwrapped(name):
+    torch_loops.check(name, launch(2)[name])
+
+
+@pytest.mark.parametrize("check", torch_contract.CHECKS)
+def test_the_wrapped_optimizer_keeps_its_contract(check):
+    assert len(launch(2)[check.__name__]) == 2
 
 
 def test_every_form_of_call_averages(job):

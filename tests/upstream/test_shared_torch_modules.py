@@ -1,0 +1,16 @@
+import pytest
+
+from grace_dl.upstream import pins, series
+
+
+def changes_to(release, module):
+    package = release.partition("==")[0]
+    files = [part for patch in series.load(pins.find(release).patches) for part in patch.text.split(b"diff --git ")]
+    changes = [part for part in files if part.startswith(f"a/{package}/torch/{module}.py ".encode())]
+    return [part[part.index(b"@@") :].replace(package.encode(), b"upstream") for part in changes]
+
+
+@pytest.mark.parametrize("module", ["wrapping", "hook_owners", "stepping", "optimizer_state", "grace_result"])
+def test_every_upstream_has_the_same_module(module):
+    newest = changes_to("horovod==0.28.1", module)
+    assert newest and changes_to("horovod==0.18.2", module) == newest == changes_to("byteps", module)
