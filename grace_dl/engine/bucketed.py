@@ -224,8 +224,10 @@ class Bucketed(Communicator):
 
     def _send(self, group: Group | None, tensor: Tensor, name: str, in_place: bool, source: Any = None) -> _Ticket:
         source = inputs.locate(self.framework, tensor, name) if source is None else source
-        flight, framework = self._flight, self.framework
-        shared = in_place and source.size and flight.shares_memory(name, framework.address(tensor, source), source)
+        flight, shared = self._flight, False
+        if in_place and source.size:
+            others = flight.extents.claim(name, *self.framework.extent(tensor, source))
+            shared = bool(others) and flight.check_sharing(name, others)
         if group:
             group.check_entry(name, source)
             step = group.step or self._open(group, None)

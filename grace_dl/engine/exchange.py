@@ -73,7 +73,8 @@ class Exchange:
         self._tasks: dict[int, Task] = {}
         self.touched_state = False
 
-    def add(self, index: int, entry: Any) -> None:
+    def add(self, index: int, entry: Any) -> bool:
+        """Says whether full buckets are waiting to start."""
         if self.entries[index] is not None:
             raise GraceError(f"{self.plan.specs[index].name!r} was sent again before its result had been received.")
         self.entries[index] = entry
@@ -82,10 +83,6 @@ class Exchange:
             self._awaited[bucket] -= 1
             if not self._awaited[bucket]:
                 self._full.append(bucket)
-
-    @property
-    def has_full_buckets(self) -> bool:
-        """Whether some are waiting to start."""
         return bool(self._full)
 
     def start_what_is_ready(self) -> None:

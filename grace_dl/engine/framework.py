@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from grace_dl.kernels.arrays import Array, address_of
+from grace_dl.kernels.arrays import Array, address_of, bytes_spanned
 from grace_dl.kernels.device import Device
 from grace_dl.transports.base import Transport
 
@@ -44,9 +44,10 @@ class Framework(ABC):
         """
         return self.to_array(tensor)
 
-    def address(self, tensor: Tensor, array: Array) -> int:
-        """Where a tensor starts, given what `locate` made of it."""
-        return address_of(array)
+    def extent(self, tensor: Tensor, array: Array) -> tuple[int, int]:
+        """The addresses at which a tensor starts and ends, given what `locate` made of it."""
+        start = address_of(array)
+        return start, start + bytes_spanned(array)
 
     def device(self, place: Any) -> Device:
         """A new workspace at the place of an array that `locate` gave."""

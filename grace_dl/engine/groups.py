@@ -16,7 +16,7 @@ from grace_dl.engine.routes import Router
 from grace_dl.engine.shared_memory import Extents
 from grace_dl.engine.threads import mapper
 from grace_dl.errors import GraceError
-from grace_dl.kernels.arrays import Array, DeviceArray, bytes_spanned, on_host, overlaps_itself, place_of
+from grace_dl.kernels.arrays import Array, DeviceArray, on_host, overlaps_itself, place_of
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import name_of
 from grace_dl.kernels.host import HOST
@@ -162,7 +162,7 @@ class Step:
         ledger = self._pairing.ledger
         for spec in self.exchange.plan.specs:
             ledger.steps[spec.name] += 1
-        ledger.dense_bytes += sum(entry.source.nbytes for entry in self.exchange.entries)
+        ledger.dense_bytes += self.exchange.plan.dense_bytes
         if self._handover:
             self._handover.forget_what_was_sent()
         self.exchange.plan.residence.settle(self._state)
@@ -200,7 +200,7 @@ class Flight:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.damage: str | None = None
-        self._extents = Extents()
+        self.extents = Extents()
 
     @contextmanager
     def guard(self, harmless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
@@ -211,12 +211,9 @@ class Flight:
                 self.drop(failure)
             raise
 
-    def shares_memory(self, name: str, start: int, source: Array) -> bool:
-        """Notes where a gradient lies, and says whether one in flight lies there too."""
-        others = self._extents.claim(start, start + bytes_spanned(source), name)
-        if not others:
-            return False
-        sent = [(step, other) for other in others for step in self.steps if other != name and step.has_taken(other)]
+    def check_sharing(self, name: str, others: Sequence[str]) -> bool:
+        """Takes the gradients that lie where this one does, and says whether any is in flight."""
+        sent = [(step, other) for other in others for step in self.steps if step.has_taken(other)]
         for step, other in sent:
             if step.sums_in_place(other):
                 raise GraceError(
@@ -230,7 +227,7 @@ class Flight:
         step.group.step = step
 
     def drop(self, failure: BaseException) -> None:
-        steps, self.steps, self._extents = self.steps, [], Extents()
+        steps, self.steps, self.extents = self.steps, [], Extents()
         if not all([step.fail(failure) for step in steps]):
             self.damage = f"{type(failure).__name__}: {failure}"
 
@@ -243,8 +240,7 @@ class Flight:
 
     def add(self, step: Step, index: int, entry: Entry) -> None:
         assert step.exchange
-        step.exchange.add(index, entry)
-        if step.exchange.has_full_buckets:
+        if step.exchange.add(index, entry):
             with self.guard():
                 step.exchange.start_what_is_ready()
 
@@ -258,7 +254,7 @@ class Flight:
             for step in steps:
                 step.succeed()
             self.steps = [step for step in self.steps if step.exchange]
-        if self.steps:
-            self._extents.keep(lambda name: any(step.has_taken(name) for step in self.steps))
-        else:
-            self._extents = Extents()
+        self.extents = self.extents.only(self._has_taken) if self.steps else Extents()
+
+    def _has_taken(self, name: str) -> bool:
+        return any(step.has_taken(name) for step in self.steps)

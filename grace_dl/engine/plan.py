@@ -82,6 +82,7 @@ class Plan:
         self.specs = [spec._replace(device=device) for spec in specs]
         self.residence = Residence(device, [spec.name for spec in specs], bool(recipe.codec and recipe.codec.varying))
         self.description = {"settings": recipe.describe(), "tensors": describe_tensors(specs)}
+        self.dense_bytes = sum(spec.size * spec.dtype.itemsize for spec in specs)
         self.digest = digest_of(self.description)
         lanes = {index: self._dense_lane(spec) for index, spec in enumerate(self.specs) if spec.size}
         self.buckets, self.unread = self._buckets(lanes, plain), self._unread(lanes)

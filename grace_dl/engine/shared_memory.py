@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from typing import Any, Callable
+from typing import Callable, Sequence
 
 
 class Extents:
-    """Ranges of addresses that do not overlap, each with its owner."""
+    """Where the gradients of the steps in flight lie."""
 
     def __init__(self) -> None:
-        self._starts: list[int] = []
-        self._rows: list[tuple[int, list[Any]]] = []
+        #: The starts and ends, in turns, of the ranges of addresses that are taken.
+        self._bounds: list[int] = []
+        self._starts: dict[str, int] = {}
+        self._ends: dict[str, int] = {}
 
-    def claim(self, start: int, end: int, owner: Any) -> list[Any]:
-        """The owners of the ranges that this one overlaps. Those then become one range."""
-        starts, rows = self._starts, self._rows
-        first = last = bisect_right(starts, start)
-        if first and rows[first - 1][0] > start:
-            first -= 1
-        while last < len(starts) and starts[last] < end:
-            last += 1
-        if first == last:
-            starts.insert(first, start)
-            rows.insert(first, (end, [owner]))
-            return []
-        others = [other for _, owners in rows[first:last] for other in owners]
-        starts[first:last] = [min(start, starts[first])]
-        rows[first:last] = [(max(end, rows[last - 1][0]), [*others, owner])]
-        return others
+    def claim(self, name: str, start: int, end: int) -> Sequence[str]:
+        """The other gradients that this one overlaps."""
+        bounds, self._starts[name], self._ends[name] = self._bounds, start, end
+        first = bisect_right(bounds, start)
+        if first % 2 == 0 and (first == len(bounds) or end <= bounds[first]):
+            bounds[first:first] = start, end
+            return ()
+        last = bisect_right(bounds, end - 1)
+        bounds[first:last] = [start] * (1 - first % 2) + [end] * (1 - last % 2)
+        return [other for other, at in self._starts.items() if other != name and at < end and start < self._ends[other]]
 
-    def keep(self, is_wanted: Callable[[Any], Any]) -> None:
-        """Drops the other owners, and the ranges that are left with none."""
-        rows = [(start, end, list(filter(is_wanted, owners))) for start, (end, owners) in zip(self._starts, self._rows)]
-        self._starts = [start for start, _, owners in rows if owners]
-        self._rows = [(end, owners) for _, end, owners in rows if owners]
+    def only(self, is_wanted: Callable[[str], bool]) -> Extents:
+        kept = Extents()
+        for name in filter(is_wanted, self._starts):
+            kept.claim(name, self._starts[name], self._ends[name])
+        return kept

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import fnmatch
 import re
+from collections.abc import Set, ValuesView
 from dataclasses import dataclass, field
 from functools import lru_cache
 from numbers import Real
-from typing import Any, Collection, Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator
 
 from grace_dl.engine.names import spellings
 from grace_dl.errors import SettingsError
@@ -87,7 +88,7 @@ def _rules(value: Any) -> Iterator[int | _Pattern]:
             yield from _rules(each)
     elif isinstance(value, re.Pattern) and isinstance(value.pattern, str):
         yield _Pattern(value.pattern, int(value.flags & ~re.UNICODE), value.pattern)
-    elif isinstance(value, Collection) and not isinstance(value, (bytes, Mapping)) and getattr(value, "ndim", None) != 0:
+    elif isinstance(value, (Set, ValuesView)) or getattr(value, "ndim", None) == 1:
         yield from _rules(list(value))
     elif value is not None and value is not False:
         yield _size(value)

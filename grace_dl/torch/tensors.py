@@ -11,7 +11,7 @@ import torch
 from grace_dl.engine.framework import Framework, warn_of_copies
 from grace_dl.errors import GraceError
 from grace_dl.kernels import cuda
-from grace_dl.kernels.arrays import Array, DeviceArray, address_of, overlaps_itself
+from grace_dl.kernels.arrays import Array, DeviceArray, bytes_spanned, overlaps_itself
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import named
 from grace_dl.kernels.torch_arrays import ARRAY_TYPES, device_array, host_array, tensor_of
@@ -87,8 +87,11 @@ class TorchTensors(Framework):
             warn_of_copies(f"There are no kernels for a {type(tensor).__name__} on {tensor.device.type}")
         return array
 
-    def address(self, tensor: torch.Tensor, array: Array) -> int:
-        return address_of(array) if tensor.is_sparse else tensor.data_ptr()
+    def extent(self, tensor: torch.Tensor, array: Array) -> tuple[int, int]:
+        if tensor.is_sparse:
+            return super().extent(tensor, array)
+        start = tensor.data_ptr()
+        return start, start + bytes_spanned(array)
 
     def device(self, place: torch.device) -> Device:
         from grace_dl.kernels.cuda.gpu import Gpu

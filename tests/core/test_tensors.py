@@ -1,5 +1,6 @@
 """Tensors that a script may hand in, but that are no plain gradients."""
 
+import random
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from grace_dl.dist import grace_from_params
 from grace_dl.dist.communicator.allgather import Allgather
 from grace_dl.dist.compressor.topk import TopKCompressor
 from grace_dl.dist.memory.residual import ResidualMemory
+from grace_dl.engine.shared_memory import Extents
 from grace_dl.transports.in_process import Cluster
 from support.threads import on_ranks
 
@@ -146,3 +148,14 @@ def test_steps_inside_a_compiled_function(make):
 def test_importing_does_not_load_dynamo():
     script = "import sys, grace_dl.torch; sys.exit('torch._dynamo' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], timeout=300).returncode == 0
+
+
+def test_extents_find_exactly_the_overlaps():
+    choices = random.Random(0)
+    for _ in range(300):
+        extents, claimed = Extents(), {}
+        for name in "abcdefgh":
+            start = choices.randrange(30)
+            own = range(start, start + choices.randint(1, 6))
+            assert list(extents.claim(name, own.start, own.stop)) == [key for key in claimed if claimed[key] & {*own}]
+            claimed[name] = {*own}
