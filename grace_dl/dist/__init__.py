@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
-from grace_dl.dist.hook import attach
+from grace_dl.dist.registration import attach
 from grace_dl.engine.front_end import FrontEnd
 from grace_dl.torch.tensors import TorchOnUpstreams
 from grace_dl.transports.base import Transport
@@ -27,8 +27,13 @@ grace_from_params = _front_end.grace_from_params
 
 
 def register_hook(ddp_model: Any, grace: Any) -> Any:
-    """Compresses a DistributedDataParallel model's gradients during backward. Returns the grace object."""
-    return attach(ddp_model, grace_from_params(grace) if isinstance(grace, str) else grace)
+    """Compresses a DistributedDataParallel model's gradients during backward. Returns the grace object.
+
+    `grace` is a grace object, or a string or dict that describes one. With None, "" or "off", the model is left as it
+    is. Call it on all ranks of the model's process group. It raises SettingsError for a mode of DDP that takes no hook.
+    """
+    is_spec = grace is None or isinstance(grace, (str, Mapping))
+    return attach(ddp_model, grace_from_params(grace) if is_spec else grace)
 
 
 __all__ = ["Communicator", "Compressor", "Memory", "grace_from_params", "register_hook"]

@@ -1,79 +1,202 @@
-"""The communication hook of DistributedDataParallel.
+"""Takes the gradients of DistributedDataParallel's buckets through a grace object."""
 
-DDP compares a hook's annotations with real classes, so this module does not postpone them.
-"""
+from __future__ import annotations
 
 import weakref
-from typing import Any, List, Tuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from grace_dl.errors import GraceError, SettingsError
+from grace_dl.dist.autograd import after_backward, is_in_backward
+from grace_dl.dist.discarded import DiscardWatch
+from grace_dl.dist.side_group import side_group_of
+from grace_dl.dist.unused import UnusedParameters
+from grace_dl.errors import GraceError
 from grace_dl.transports.torch_distributed import TorchDistributedTransport
 
-if not hasattr(dist, "get_global_rank"):
-    raise GraceError(
-        f"grace_dl.dist needs torch 1.13 or later with torch.distributed, and this is {torch.__version__}. "
-        "Upgrade it, or use grace_dl.torch on Horovod."
-    )
-
-_served: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+#: Once a step, backward pauses this long at most for the ranks' check, after which payloads can travel beside it.
+_SECONDS_FOR_CHECK = 0.05
 
 
-def _is_ours(method: Any) -> bool:
-    return str(getattr(method, "__module__", "")).startswith("grace_dl.")
+@dataclass
+class _Gradient:
+    name: str
+    parameter: torch.Tensor
+    #: A view of DDP's bucket, into which the result goes too.
+    values: torch.Tensor
+    #: What `send_step` returned.
+    sent: Any = None
 
 
-class _Hook:
-    """DDP's buckets only deliver gradients: it regroups them after the first step, and ours stay as they are."""
+class _Pass:
+    """What one backward pass has delivered so far."""
 
-    def __init__(self, model: DistributedDataParallel, grace: Any) -> None:
-        self._grace, self._group = grace, model.process_group
+    def __init__(self) -> None:
+        self.gradients: list[_Gradient] = []
+        self.futures: list[tuple[torch.futures.Future, torch.Tensor]] = []
+        #: The buckets that go uncompressed, by their index in `futures`.
+        self.dense: list[int] = []
+        self.parameters = 0
+        self.has_paused = self.has_passed_check = False
+
+
+def _is_ours(member: Any) -> bool:
+    return str(getattr(member, "__module__", "")).startswith("grace_dl.")
+
+
+class Hook:
+    """Sends gradients as their buckets arrive, and receives them when backward has ended, just before DDP waits.
+
+    DDP's buckets only deliver gradients. Their indices mean nothing here: DDP regroups them after the first step, does
+    not number them in a static graph's first step, and may skip some.
+    """
+
+    def __init__(self, model: Any, grace: Any) -> None:
+        # DDP's reducer holds this object where the garbage collector cannot see it.
+        self._model, self._grace = weakref.proxy(model), grace
         self._named = list(model.module.named_parameters())
         self._names = {id(parameter): name for name, parameter in self._named}
-        self._registered = False
+        self._parameter_count = model._get_ddp_logging_data()["num_parameter_tensors"]
+        self._skips_buckets = getattr(model, "skip_all_reduce_unused_params", False)
         self._blocking = not hasattr(grace, "send_step") or (_is_ours(grace.send_step) and not _is_ours(grace.step))
-        self._gradients: List[Tuple[torch.Tensor, torch.Tensor, Any]] = []
-        self._promises: List[Tuple[torch.futures.Future, torch.Tensor]] = []
+        self._checks_ranks = getattr(grace, "checks_ranks", False)
+        self._registered: set[str] | None = None
+        self._unused = self._track_unused(watch=True)
+        self._discards: DiscardWatch | None = None
+        self._connect()
 
+    def _connect(self) -> None:
+        self._model_group, self._pass = self._model.process_group, _Pass()
+        self._side = side_group_of(self._model_group, self._model.device)
+        if hasattr(self._grace, "bind"):
+            self._grace.bind(TorchDistributedTransport(self._side.group), framework="torch")
+
+    def _track_unused(self, watch: bool) -> UnusedParameters | None:
+        allowed = self._model.find_unused_parameters or self._model.static_graph
+        return UnusedParameters([parameter for _, parameter in self._named], watch) if allowed else None
+
+    @torch.no_grad()
     def take(self, bucket: dist.GradBucket) -> torch.futures.Future:
-        if bucket.index() == 0:
-            self._gradients, self._promises = [], []
-        buffer = bucket.buffer()
-        promise: torch.futures.Future = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
-        if buffer.is_sparse:
-            buffer = buffer.coalesce() / dist.get_world_size(self._group)
-            dist.all_reduce(buffer, group=self._group)
+        if self._model.process_group is not self._model_group:
+            self._connect()
+        current, buffer, parameters = self._pass, bucket.buffer(), bucket.parameters()
+        future: torch.futures.Future = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
+        if buffer.is_sparse or parameters[0].is_complex():
+            current.dense.append(len(current.futures))
         else:
-            for parameter, flat in zip(bucket.parameters(), bucket.gradients()):
-                gradient = _laid_out_like(parameter, flat)
-                self._gradients.append((parameter, gradient, self._send(parameter, gradient)))
-        self._promises.append((promise, buffer))
-        if bucket.is_last():
+            gradients = [self._gradient(*each) for each in zip(parameters, bucket.gradients())]
+            current.gradients += gradients
+            if self._sends_early():
+                self._send_in_turn(current, gradients)
+        current.futures.append((future, buffer))
+        current.parameters += len(parameters)
+        is_complete = current.parameters == self._parameter_count
+        if is_complete and self._must_finish_at_once():
             self._finish()
-        return promise
+        elif (is_complete or self._skips_buckets) and is_in_backward():
+            after_backward(self._finish)
+        return future
 
-    def _send(self, parameter: torch.Tensor, gradient: torch.Tensor) -> Any:
-        # Only a whole backward pass shows which parameters DDP exchanges, so the first is held back.
-        if self._blocking or not self._registered:
-            return None
-        return self._grace.send_step(gradient, self._names[id(parameter)])
+    def _gradient(self, parameter: torch.Tensor, flat: torch.Tensor) -> _Gradient:
+        if id(parameter) not in self._names:
+            raise GraceError("DDP exchanges a parameter that its module no longer has. Wrap the module anew.")
+        return _Gradient(self._names[id(parameter)], parameter, _laid_out_like(parameter, flat))
 
+    def _sends_early(self) -> bool:
+        """The first pass shows which parameters DDP exchanges. If it skips buckets, every pass must show that anew."""
+        return not (self._registered is None or self._skips_buckets or self._blocking or self._averages_active_ranks())
+
+    def _averages_active_ranks(self) -> bool:
+        return bool(self._model._join_config.enable and not self._model._divide_by_initial_world_size)
+
+    def _must_finish_at_once(self) -> bool:
+        """DDP waits right after the last bucket on a rank that has joined, and in a static graph's first step."""
+        if not is_in_backward() or (self._model.static_graph and self._registered is None):
+            return True
+        # Collectives that share DDP's group must then come at the same point on the ranks that still train.
+        return bool(self._model._join_config.enable and not (self._checks_ranks and self._side.is_exclusive))
+
+    def _send_in_turn(self, current: _Pass, gradients: list[_Gradient]) -> None:
+        if self._checks_ranks:
+            self._side.enqueue(self, partial(self._send, current, gradients))
+        else:
+            self._side.flush(wait=True)
+            self._send(current, gradients, wait=True)
+
+    def _send(self, current: _Pass, gradients: list[_Gradient], wait: bool, weight: float = 1.0) -> bool:
+        grace = self._grace
+        if self._checks_ranks and not current.has_passed_check:
+            seconds, current.has_paused = None if wait else 0 if current.has_paused else _SECONDS_FOR_CHECK, True
+            current.has_passed_check = grace.start_check(gradients[0].values, gradients[0].name, seconds)
+            if not current.has_passed_check:
+                return False
+        for gradient in gradients:
+            if self._unused:
+                self._unused.before_sending(gradient.parameter, gradient.values, gradient.name, grace)
+            if weight != 1:
+                gradient.values.mul_(weight)
+            if not self._blocking:
+                gradient.sent = grace.send_step(gradient.values, gradient.name)
+        return True
+
+    @torch.no_grad()
     def _finish(self) -> None:
-        gradients, promises, self._gradients, self._promises = self._gradients, self._promises, [], []
-        if not self._registered:
-            self._registered, seen = True, {id(parameter) for parameter, _, _ in gradients}
-            if hasattr(self._grace, "register") and gradients:
-                self._grace.register([(name, parameter) for name, parameter in self._named if id(parameter) in seen])
-            gradients = [(parameter, gradient, self._send(parameter, gradient)) for parameter, gradient, _ in gradients]
-        for parameter, gradient, sent in gradients:
-            mean = self._grace.receive_step(*sent) if sent else self._grace.step(gradient, self._names[id(parameter)])
-            if mean is not gradient:
-                gradient.copy_(mean.reshape(gradient.shape))
-        for promise, buffer in promises:
-            promise.set_result(buffer)
+        current, sent_early, group = self._pass, self._sends_early(), self._side.group
+        if not current.futures:
+            return
+        self._pass = _Pass()
+        self._side.flush(wait=True)
+        ranks = self._count_active_ranks() if self._averages_active_ranks() else group.size()
+        if self._registered is None:
+            # _set_static_graph() may have been called after the hook was registered.
+            self._unused = self._unused or self._track_unused(watch=False)
+        if not sent_early:
+            self._register(current.gradients)
+            if current.gradients:
+                self._send(current, current.gradients, wait=True, weight=group.size() / ranks)
+        sums = [self._start_dense_mean(current, index, ranks) for index in current.dense]
+        if self._unused:
+            self._unused.start_counting(group)
+        for gradient in current.gradients:
+            self._receive(gradient)
+        if self._unused:
+            self._unused.undo_their_exchange(self._model.static_graph)
+        for work in sums:
+            work.wait()
+        if self._discards:
+            self._discards.after_exchange((each.parameter, each.values) for each in current.gradients)
+        for future, buffer in current.futures:
+            future.set_result(buffer)
+
+    def _receive(self, gradient: _Gradient) -> None:
+        grace, values = self._grace, gradient.values
+        mean = grace.step(values, gradient.name) if self._blocking else grace.receive_step(*gradient.sent)
+        if mean is not values:
+            values.copy_(mean.reshape(values.shape))
+
+    def _count_active_ranks(self) -> int:
+        active = torch.tensor([int(is_in_backward())], device=self._model.device)
+        dist.all_reduce(active, group=self._side.group)
+        return int(active)
+
+    def _start_dense_mean(self, current: _Pass, index: int, ranks: int) -> Any:
+        future, buffer = current.futures[index]
+        share = buffer.coalesce() / ranks if buffer.is_sparse else buffer.div_(ranks)
+        current.futures[index] = future, share
+        return dist.all_reduce(share, group=self._side.group, async_op=True)
+
+    def _register(self, gradients: list[_Gradient]) -> None:
+        names = {gradient.name for gradient in gradients}
+        named = [(name, parameter) for name, parameter in self._named if name in names]
+        if named and names != self._registered and hasattr(self._grace, "register"):
+            self._grace.register(named)
+        trained = [parameter for _, parameter in named if parameter.requires_grad]
+        if trained and self._registered is None and getattr(self._grace, "keeps_state", False):
+            self._discards = DiscardWatch(trained[0])
+        self._registered = names
 
 
 def _laid_out_like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
@@ -81,26 +204,3 @@ def _laid_out_like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
     if parameter.is_contiguous() or torch.empty_like(parameter, device="meta").stride() != parameter.stride():
         return flat
     return flat.as_strided(parameter.shape, parameter.stride())
-
-
-def _run(hook: _Hook, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return hook.take(bucket)
-
-
-def attach(model: Any, grace: Any) -> Any:
-    if not isinstance(model, DistributedDataParallel):
-        raise SettingsError(
-            f"register_hook takes a DistributedDataParallel model, not {type(model).__name__}. Wrap it first."
-        )
-    if isinstance(grace, type) or not (hasattr(grace, "step") or hasattr(grace, "send_step")):
-        raise SettingsError(f"register_hook takes a grace object, or a string such as 'topk:0.01', not {grace!r}.")
-    if any(other is grace and served is not model for served, other in _served.items()):
-        raise SettingsError("This grace object serves another model already. Give each model its own.")
-    if hasattr(grace, "bind"):
-        grace.bind(TorchDistributedTransport(model.process_group), framework="torch")
-    try:
-        model.register_comm_hook(_Hook(model, grace), _run)
-    except RuntimeError as failure:
-        raise SettingsError(f"DDP takes one hook a model, and refused this one: {failure}") from failure
-    _served[model] = grace
-    return grace

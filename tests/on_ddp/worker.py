@@ -1,5 +1,6 @@
 import copy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -144,7 +145,9 @@ def sends_during_backward():
     module[0].weight.register_hook(lambda _: sent.append(grace.stats()["sent_bytes"]))
     for step in range(3):
         before = grace.stats()["sent_bytes"]
-        square_loss(model, step).backward()
+        # On a busy machine the ranks are further apart than backward would wait.
+        with mock.patch("grace_dl.dist.hook._SECONDS_FOR_CHECK", 60):
+            square_loss(model, step).backward()
     assert sent[-1] - before > 0.8 * (grace.stats()["sent_bytes"] - before)
 
 

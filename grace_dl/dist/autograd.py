@@ -1,0 +1,34 @@
+"""Calls from autograd into the hook."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable
+
+import torch
+
+from grace_dl.torch.eager import eager
+
+
+@eager
+def _call(function: Callable[..., None], *arguments: Any) -> None:
+    function(*arguments)
+
+
+def before_accumulating(parameter: torch.Tensor, function: Callable[[Any], None]) -> None:
+    """Calls `function((gradient,))` whenever a backward pass is about to add that, or None, to the parameter's `.grad`.
+
+    The hook lies on the autograd node that DDP keeps alive, so a copy or a pickle of the parameter has none.
+    """
+    with torch.enable_grad():
+        view: Any = parameter.expand_as(parameter)
+    view.grad_fn.next_functions[0][0].register_prehook(partial(_call, function))
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Calls `function` when the running backward pass has computed all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(partial(_call, function))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,75 @@
+"""Gives a DistributedDataParallel model the hook, unless it is in a mode that no hook can serve.
+
+DDP compares a hook's annotations with real classes, so this module does not postpone them.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from grace_dl.dist.hook import Hook
+from grace_dl.errors import GraceError, SettingsError
+from grace_dl.torch.eager import eager
+
+if not hasattr(dist, "get_global_rank"):
+    raise GraceError(
+        f"grace_dl.dist needs torch 1.13 or later with torch.distributed, and this is {torch.__version__}. "
+        "Upgrade it, or use grace_dl.torch on Horovod."
+    )
+
+_served: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+@eager
+def _run(hook: Hook, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return hook.take(bucket)
+
+
+def _refuse_unserved_modes(model: DistributedDataParallel) -> None:
+    reasons = {
+        "DDP's mixed_precision, which takes the model's only hook. Use torch.autocast": (
+            getattr(model, "mixed_precision", None) is not None
+        ),
+        "apply_optimizer_in_backward, which takes the model's only hook. Call the optimizer's step()": (
+            any(hasattr(parameter, "_in_backward_optimizers") for parameter in model.parameters())
+        ),
+        "optimize_ddp='python_reducer', which has no buckets and no futures. Leave that Dynamo setting as it is": (
+            getattr(model, "_use_python_reducer", False)
+        ),
+        "delay_all_reduce_named_params when it names every parameter, since DDP then calls no hook. Name fewer": (
+            getattr(model, "_delay_all_reduce_all_params", False)
+        ),
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise SettingsError(f"register_hook cannot be combined with {reason}, or train without compression.")
+
+
+def attach(model: Any, grace: Any) -> Any:
+    while not isinstance(model, DistributedDataParallel) and hasattr(model, "_orig_mod"):
+        model = model._orig_mod
+    if not isinstance(model, DistributedDataParallel):
+        raise SettingsError(
+            f"register_hook takes a DistributedDataParallel model, not {type(model).__name__}. Wrap it first."
+        )
+    if getattr(grace, "is_off", False):
+        return grace
+    if isinstance(grace, type) or not (hasattr(grace, "step") or hasattr(grace, "send_step")):
+        raise SettingsError(f"register_hook takes a grace object, or a string such as 'topk:0.01', not {grace!r}.")
+    if any(other is grace and served.module is not model.module for served, other in _served.items()):
+        raise SettingsError("This grace object serves another model already. Give each model its own.")
+    _refuse_unserved_modes(model)
+    hook = Hook(model, grace)
+    try:
+        model.register_comm_hook(hook, _run)
+    except RuntimeError as failure:
+        raise SettingsError(f"DDP takes one hook a model, and refused this one: {failure}") from failure
+    finally:
+        # Only the Python reducer reads this list, but copies and pickles of the model would include it.
+        if hasattr(model, "_comm_hooks"):
+            model._comm_hooks = [each for each in model._comm_hooks if each[1] is not hook]
+    _served[model] = grace
+    return grace

@@ -1,0 +1,68 @@
+"""The process group on which DDP's hooks exchange gradients, and the order in which they use it."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+_by_model_group: weakref.WeakKeyDictionary[Any, SideGroup] = weakref.WeakKeyDictionary()
+
+
+class SideGroup:
+    """A second process group of a model's ranks. All models on the first one share it.
+
+    Collectives are matched by their order. Here none of DDP's or the user's come between ours, so a rank may put a
+    send off until the ranks' check has passed, as long as the sends keep their order.
+    """
+
+    def __init__(self, model_group: Any, device: torch.device) -> None:
+        self.group = _duplicate(model_group, device) or model_group
+        self.is_exclusive = self.group is not model_group
+        self._sends: deque[tuple[object, Callable[[bool], bool]]] = deque()
+
+    def enqueue(self, owner: object, send: Callable[[bool], bool]) -> None:
+        """`send(wait)` says whether it has sent, which it must if it may wait."""
+        self._sends.append((owner, send))
+        self.flush(wait=not self.is_exclusive)
+
+    def flush(self, wait: bool) -> None:
+        while self._sends:
+            owner, send = self._sends[0]
+            try:
+                if not send(wait):
+                    return
+            except BaseException:
+                self._sends = deque(each for each in self._sends if each[0] is not owner)
+                raise
+            self._sends.popleft()
+
+
+def side_group_of(model_group: Any, device: torch.device) -> SideGroup:
+    """All ranks of the model's group must call it, and no others need to."""
+    if model_group not in _by_model_group:
+        _by_model_group[model_group] = SideGroup(model_group, device)
+    return _by_model_group[model_group]
+
+
+def _duplicate(group: Any, device: torch.device) -> Any:
+    """None where that would take ranks from outside the group."""
+    ranks = [dist.get_global_rank(group, rank) for rank in range(group.size())]
+    backend, world = dist.get_backend(group), dist.group.WORLD
+    implementation = group._get_backend(device) if hasattr(group, "_get_backend") else group
+    timeout = getattr(getattr(implementation, "options", None), "_timeout", c10d.default_pg_timeout)
+    if ranks == list(range(dist.get_world_size())):
+        return dist.new_group(backend=backend, timeout=timeout)
+    if backend == "mpi" or getattr(world, "bound_device_id", None):
+        return None
+    # new_group needs all ranks of the job, or members that have each made the same number of groups.
+    store, name = c10d._get_default_store(), f"grace_dl {c10d._pg_names[group]}"
+    make: Any = c10d._new_process_group_helper
+    made = make(len(ranks), group.rank(), ranks, backend, store, group_name=name, timeout=timeout)
+    duplicate = made[0] if isinstance(made, tuple) else made
+    c10d._pg_group_ranks[duplicate] = {global_rank: rank for rank, global_rank in enumerate(ranks)}
+    return duplicate
