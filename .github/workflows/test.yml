@@ -11,13 +11,17 @@ permissions:
 
 jobs:
   make:
-    name: ${{ matrix.target }}
+    name: ${{ matrix.target }} (${{ matrix.zeromq }} ZeroMQ)
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
         target: [lint, test-torch, test-tensorflow, test-mxnet, test-legacy, test-cuda, test-across]
+        zeromq: [bundled]
+        include:
+          # The images link the system's ZeroMQ.
+          - {target: env-torch suite-on_byteps, zeromq: system}
     container:
       # Debian 12, whose own Python is 3.11, with the legacy stack's 3.7 beside it.
       image: python:3.7-bookworm
@@ -25,6 +29,7 @@ jobs:
       options: --privileged --init
     env:
       PYTHON: /usr/bin/python3
+      BYTEPS_BUNDLED_ZMQ: ${{ matrix.zeromq == 'bundled' && '1' || '0' }}
       PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
     steps:
       - uses: actions/checkout@v5
@@ -38,6 +43,8 @@ jobs:
           key: ${{ matrix.target }}-${{ hashFiles('patches/**', 'requirements/**', 'grace_dl/upstream/**') }}
           restore-keys: ${{ matrix.target }}-
       - run: ci/install_packages.sh
+      - if: matrix.zeromq == 'system'
+        run: apt-get update && apt-get install --yes --no-install-recommends libzmq3-dev
       - run: make ${{ matrix.target }}
 
   package:

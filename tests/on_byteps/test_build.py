@@ -16,15 +16,18 @@ exit 0
 """
 
 
-def build(folder, **env):
+def build(folder, *built_already, **env):
     release = pins.find("byteps")
     tree, compiler, log = folder / "a source tree", folder / "cc", folder / "log"
     source.unpack(source.fetch(release), tree)
     series.apply(series.load(release.patches), tree)
+    for path in built_already:
+        path.parent.mkdir(parents=True)
+        path.touch()
     compiler.write_text(COMPILER)
     compiler.chmod(0o755)
     tools = {"CC": compiler, "CXX": compiler, "COMPILER_LOG": log, "BYTEPS_WITH_PYTORCH": 1}
-    run([sys.executable, "setup.py", "build_ext"], env={**tools, **env}, cwd=tree)
+    run([sys.executable, "setup.py", "build_ext"], env={**tools, "BYTEPS_BUNDLED_ZMQ": 0, **env}, cwd=tree)
     return tree, [line.split() for line in log.read_text().splitlines() if "test_compile" not in line]
 
 
@@ -64,6 +67,12 @@ def test_with_cuda_and_nccl_the_real_ones_are_used_even_without_libnuma(tmp_path
     (core,) = compiling(build(tmp_path, HAS_GPU=1, **without)[1], "byteps/common/operations.cc")
     assert {"-I/usr/local/cuda/include", "-I/usr/local/nccl/include", "-Ibyteps/common/standins/numa"} <= set(core)
     assert "-Ibyteps/common/standins/cuda" not in core
+
+
+def test_the_bundled_zeromq_can_be_chosen_where_the_system_has_one(tmp_path):
+    built_already = tmp_path / "a source tree/3rdparty/ps-lite/deps/lib/libzmq.a"
+    words = {word for command in build(tmp_path, built_already, BYTEPS_BUNDLED_ZMQ=1)[1] for word in command}
+    assert "3rdparty/ps-lite/deps/lib/libzmq.a" in words and "-lzmq" not in words
 
 
 def changes_to(upstream, module):
