@@ -11,7 +11,9 @@ import psutil
 import torch
 
 from grace_dl.errors import TransportError
+from grace_dl.torch.helper import grace_from_params
 from grace_dl.transports.byteps import BytePSTransport
+from support import promises
 from support.byteps_compressors import PARTITION_BYTES
 from support.known_gradients import gradient
 from support.launch import serve
@@ -263,6 +265,14 @@ def stock_optimizer_with_awkward_gradients():
         (loss + SIZE * branch.sum() if RANK == 0 else loss).backward()
         optimizer.step()
     return [(-parameter).flatten().tolist() for parameter in (branch, half, strided, table.weight)]
+
+
+@case
+def promises_of_the_methods():
+    """One method for each kind of collective that a server carries."""
+    me = promises.Rank(RANK, SIZE, grace_from_params)
+    specs = ("none", "bf16", "topk:0.01", "threshold:0.01", "powersgd:4")
+    return {f"{promise.__name__} {spec}": promise(me, spec) for spec in specs for promise in promises.PROMISES}
 
 
 serve(CASES, RANK)

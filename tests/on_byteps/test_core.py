@@ -127,3 +127,8 @@ def test_optimizer_state_is_broadcast_without_a_step(outcomes):
 def test_the_stock_optimizer_takes_any_gradient(outcomes, size):
     expected = [[2, 2], [2, 2, 2], [0, 2, 4, 6, 8, 10], [2, 2] * size]
     assert outcomes["stock_optimizer_with_awkward_gradients"] == [expected] * size
+
+
+def test_the_methods_keep_their_promises(outcomes):
+    first, *others = outcomes["promises_of_the_methods"]
+    assert all(other == first for other in others)

@@ -138,13 +138,15 @@ def residual_loses_nothing(me, spec):
         inputs = sum(np.mean(me.everyones(step, name), axis=0) for step in range(4))
         outputs = sum(result[name] for result in results) + held / (0.1 if codec.name == "efsignsgd" else 1)
         # The wire's own sum of halves rounds where no rank sees it.
-        np.testing.assert_allclose(outputs, inputs, rtol=0, atol={"fp16": 2e-4, "bf16": 2e-3}.get(codec.name, 1e-6))
+        rounding = {"fp16": 2e-4, "bf16": 2e-3} if me.world > 1 else {}
+        np.testing.assert_allclose(outputs, inputs, rtol=0, atol=rounding.get(codec.name, 1e-6))
     return fingerprint(results)
 
 
 def leaves_the_users_generators_alone(me, spec):
     def states():
-        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+        _, words, *position = np.random.get_state()
+        return torch.get_rng_state().tolist(), words.tolist(), position, random.getstate()
 
     before = states()
     first, again, other = (exchange(me.make(spec, f"seed={seed}"), me.gradients(0)) for seed in (1, 1, 2))
