@@ -109,6 +109,8 @@ def test_bfloat16_sparse_and_empty_tensors_keep_their_type_and_shape(worker):
 @on_every_rank(*BOTH)
 def test_a_nan_on_one_rank_reaches_all_and_then_leaves(worker):
     grace = grace_from_params("efsignsgd")
+    # Leaves a residual on both ranks, which the NaN has to clear.
+    grace.step(mx.nd.array([3, 1]), "w")
     assert not np.isfinite(grace.step(mx.nd.array([1, np.nan if worker.rank else 1]), "w").asnumpy()).all()
     assert_close(grace.step(mx.nd.ones(2), "w"), 1)
 

@@ -12,7 +12,7 @@ import pytest
 from mxnet import autograd, gluon
 from mxnet.contrib import amp
 from mxnet.contrib.amp.loss_scaler import LossScaler
-from with_mxnet.jobs import BOTH, assert_close, bits, on_every_rank, parameters, set_gradient
+from with_mxnet.jobs import BOTH, assert_close, bits, in_numpy, on_every_rank, parameters, set_gradient
 
 from grace_dl.errors import DisagreementError, SettingsError
 from grace_dl.mxnet.helper import grace_from_params
@@ -157,6 +157,45 @@ def test_ranks_may_take_different_branches(worker):
     assert_close([param.data() for param in params], -1.5)
 
 
+def assert_nothing_is_lost(trainer, param, computed, tolerance=1e-5):
+    """For a weight that began at zero, and has descended at a rate of 1."""
+    states = [each["state"]["memory.residuals"] for each in trainer.grace.gather_state_dict()["ranks"]]
+    held = np.mean([in_numpy(state[param.name]) for state in states], axis=0)
+    assert abs(held).max() > 10 * tolerance
+    assert_close(held - param.data().asnumpy(), computed, tolerance)
+
+
+@on_every_rank(*BOTH, each={"on_one_rank": 1, "on_every_rank": 0})
+def test_a_parameter_that_goes_unused_loses_no_gradient(worker, offset):
+    def head(rank, step):
+        return (offset * rank + step) % 3
+
+    params, steps = parameters(*[SHAPES[0]] * 3), range(5)
+    trainer = worker.trainer(params, grace=TOP_K)
+    for step in steps:
+        with autograd.record():
+            own = mx.nd.array(gradient(SHAPES[0], worker.rank, step))
+            loss = (params[head(worker.rank, step)].data() * own).sum()
+        loss.backward()
+        trainer.step(1, ignore_stale_grad=True)
+    for index, param in enumerate(params):
+        used = [(rank, step) for rank in range(worker.size) for step in steps if head(rank, step) == index]
+        assert_nothing_is_lost(trainer, param, sum(gradient(SHAPES[0], *each) for each in used) / worker.size)
+    return [param.data() for param in params]
+
+
+@on_every_rank(*BOTH)
+def test_unfreezing_a_layer_keeps_the_memory_of_the_others(worker):
+    params = parameters(*SHAPES[:2])
+    params[1].grad_req = "null"
+    trainer = worker.trainer(params, grace=TOP_K)
+    for step in range(STEPS):
+        worker.step(trainer, params, step)
+        params[1].grad_req = "write"
+    assert_close(params[0].data(), -top_k_means(SHAPES[0]).sum(axis=0))
+    assert_nothing_is_lost(trainer, params[1], plain_means(SHAPES[1], 1)[1:].sum(axis=0))
+
+
 @on_every_rank(*BOTH, each={"stock": None, "grace": "topk:1.0"})
 def test_a_layer_that_is_unfrozen_later_trains(worker, grace):
     params = parameters((4,), (5,))
@@ -196,13 +235,27 @@ def test_a_sparse_gradient_goes_dense_and_comes_back_sparse(worker):
     assert_close(embedding.weight.data()[:, 0], [-0.5, -0.5, 0, 0, -1, 0])
 
 
+@on_every_rank(*BOTH)
+def test_memory_reaches_rows_that_a_later_sparse_gradient_lacks(worker):
+    embedding = gluon.nn.Embedding(6, 2, sparse_grad=True, weight_initializer="zeros")
+    embedding.initialize()
+    trainer, computed = worker.trainer(embedding.collect_params(), grace="topk:0.1"), np.zeros((6, 2))
+    for step in range(STEPS):
+        with autograd.record():
+            loss = embedding(mx.nd.array([2 * step + worker.rank])).sum() / (1 + step)
+        loss.backward()
+        trainer.step(1)
+        computed[2 * step : 2 * step + 2] = 1 / (1 + step) / worker.size
+    assert_nothing_is_lost(trainer, embedding.weight, computed)
+
+
 @on_every_rank(*BOTH, each={dtype: dtype for dtype in ("float16", "float64")})
 def test_other_float_types_train(worker, dtype):
     params = parameters(*SHAPES, dtype=dtype)
-    trainer = worker.trainer(params, "sgd", {"learning_rate": 1, "multi_precision": True}, grace="topk:1.0")
+    trainer = worker.trainer(params, "sgd", {"learning_rate": 1, "multi_precision": True}, grace=TOP_K)
     for index, weight in enumerate(train(worker, trainer, params)):
         assert weight.dtype == np.dtype(dtype)
-        assert_close(weight, -plain_means(SHAPES[index], index).sum(axis=0), 1e-2)
+        assert_nothing_is_lost(trainer, params[index], plain_means(SHAPES[index], index).sum(axis=0), 1e-2)
 
 
 @on_every_rank(*BOTH)
