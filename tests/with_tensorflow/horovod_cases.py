@@ -1,9 +1,12 @@
 """Options that only Horovod has, on one rank."""
 
+import os
+
 import keras
 import numpy as np
 import tensorflow as tf
-from ranks import RANK, api, barrier, tf_keras_api, top_k
+from keras_cases import compiled, fit, weights
+from ranks import FOLDER, RANK, api, barrier, keras_api, tf_keras_api, top_k
 from tensorflow_cases import (
     MODES,
     SHAPE,
@@ -47,6 +50,62 @@ def case_backward_passes():
             running.run(train, {fed: np.stack(inputs(step)) / 2})
         results["session"] = np.stack(running.run(variables)), grace.stats()["steps"]
     return results
+
+
+def case_backward_passes_with_ema():
+    """The optimizer is wrapped when it is built already. Four passes of 1/4 move the weight by 1."""
+    variable = keras.Variable([8.0])
+    optimizer = keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.5)
+    optimizer.build([variable])
+    optimizer = tf_keras_api.DistributedOptimizer(optimizer, backward_passes_per_step=4)
+    apply = tf.function(optimizer.apply)
+    for _ in range(4):
+        apply([tf.constant([0.25])])
+    trained = variable.numpy().item()
+    optimizer.finalize_variable_values([variable])
+    return trained, variable.numpy().item(), int(optimizer.iterations.numpy())
+
+
+def case_local_layers():
+    """Their weights and slots stay each rank's own, also under a loss scale."""
+    model = compiled(None, seed=RANK)
+    local = model.layers[1]
+    adam = keras.optimizers.Adam(0.0)
+    optimizer = keras.optimizers.LossScaleOptimizer(adam)
+    optimizer.build(model.trainable_weights)
+    adam._momentums[2].assign(tf.fill((8, 1), 1e6 * RANK))
+    optimizer = keras_api.PartialDistributedOptimizer(optimizer, local_layers=[local])
+    model.compile(optimizer, "mse", run_eagerly=True)
+    fit(model, callbacks=[keras_api.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=local.weights)])
+    slots = [slot.numpy() for slot in optimizer.inner_optimizer._momentums]
+    return weights(model.layers[0]), weights(local), slots
+
+
+def case_best_model_checkpoint():
+    """The second epoch climbs, so the first is the best."""
+    folder = FOLDER / f"best{RANK}"
+    folder.mkdir()
+    callbacks = [
+        keras_api.callbacks.BestModelCheckpoint(monitor="loss"),
+        tf_keras_api.callbacks.BestModelCheckpoint(monitor="loss", filepath=folder / "given.keras"),
+        tf_keras_api.callbacks.BestModelCheckpoint(monitor="loss", save_weights_only=True),
+    ]
+    callbacks[2].filepath = folder / "later.weights.h5"
+    by_epoch = []
+    model = compiled(keras_api.DistributedOptimizer(keras.optimizers.SGD(), top_k()), run_eagerly=True)
+    callbacks.append(keras.callbacks.LearningRateScheduler(lambda epoch: -0.5 if epoch else 0.01))
+    callbacks.append(keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: by_epoch.append(weights(model))))
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        fit(model, callbacks=[keras_api.callbacks.MetricAverageCallback(), *callbacks], epochs=2)
+    finally:
+        os.chdir(before)
+    saved = {}
+    for path in folder.iterdir():
+        model.load_weights(path)
+        saved[path.name] = weights(model)
+    return by_epoch, saved
 
 
 def case_local_variables():
@@ -97,6 +156,8 @@ def case_elastic_rollback():
 def case_elastic_state():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(), "mse")
+    if RANK == 0:
+        model.train_on_batch(tf.ones((1, 2)), tf.ones((1, 1)))
     state = tf_keras_api.elastic.KerasState(model, epoch=RANK)
     state.sync()
-    return model.get_weights()[0], state.epoch
+    return model.get_weights()[0], state.epoch, [variable.numpy() for variable in model.optimizer.variables]

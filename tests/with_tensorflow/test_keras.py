@@ -81,7 +81,7 @@ def test_sync_batch_norm_uses_all_ranks(launched):
 def test_elastic_state_comes_from_rank_0(launched):
     first, second = launched("horovod")["elastic_state"]
     assert_equal(first, second)
-    assert second[1] == 0
+    assert second[1] == 0 and second[2][0] == 1 and second[2][2].any()
 
 
 def test_elastic_state_rolls_each_ranks_memory_back_with_the_model(launched):

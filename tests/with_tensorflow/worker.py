@@ -1,12 +1,16 @@
 """Runs every case on one rank."""
 
+import callback_cases
 import keras_cases
 import ranks
 import tensorflow_cases
+import wrapping_cases
 
 from support.launch import serve
 
-cases = {**ranks.cases_of(tensorflow_cases), **ranks.cases_of(keras_cases)}
+cases = {}
+for module in (tensorflow_cases, keras_cases, wrapping_cases, callback_cases):
+    cases.update(ranks.cases_of(module))
 if ranks.UPSTREAM == "horovod":
     import horovod_cases
 
