@@ -16,7 +16,7 @@ def launched(tmp_path_factory):
     def launch(upstream):
         if upstream not in done:
             done[upstream] = run_cases(
-                lambda command: LAUNCHERS[upstream](2, command, timeout=500, env={"HOROVOD_DYNAMIC_PROCESS_SETS": 1}),
+                lambda command: LAUNCHERS[upstream](2, command, timeout=800, env={"HOROVOD_DYNAMIC_PROCESS_SETS": 1}),
                 Path(__file__).with_name("worker.py"),
                 upstream,
                 tmp_path_factory.mktemp(upstream),

@@ -59,12 +59,13 @@ def test_all_ranks_skip_an_overflow_around_several_wrapped_optimizers(outcomes):
 
 def test_the_second_argument_may_be_a_dict_or_off(outcomes):
     mean = (gradient((4, 8), 0, 0) + gradient((4, 8), 1, 0)) / 2
-    for results, taped, (_, message) in outcomes["second_argument"]:
+    for results, taped, failures in outcomes["second_argument"]:
         assert_equal(results["dict"], results["string"])
         assert all(steps == 1 and 8 <= (update != 0).sum() <= 16 for update, steps in results["dict"])
+        assert all(steps is not None for off in ("empty", "off") for _, steps in results[off])
         dense = [update for off in ("None", "empty", "off") for update, _ in results[off]]
-        assert_allclose(dense + taped, [mean] * 15, atol=1e-6)
-        assert "would lose its memory" in message
+        assert_allclose(dense + taped, [mean] * 16, atol=1e-6)
+        assert ["would lose its memory" in message for _, message in failures] == [True, True]
 
 
 def test_what_is_no_optimizer_is_named(outcomes):

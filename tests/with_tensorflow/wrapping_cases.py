@@ -217,7 +217,7 @@ def case_second_argument():
         variable = keras.Variable(tf.zeros((4, 8))) if variable is None else variable
         variable.assign(tf.zeros((4, 8)))
         optimizer.apply([slope], [variable])
-        return -variable.numpy(), optimizer.grace.stats()["steps"]
+        return -variable.numpy(), None if optimizer.grace is None else optimizer.grace.stats()["steps"]
 
     def taped(grace):
         variable = tf.Variable(tf.zeros((4, 8)))
@@ -235,7 +235,10 @@ def case_second_argument():
             update(wrap(keras.optimizers.SGD(1.0), grace=spec)),
             update(loaded.optimizer, loaded.weights[0]),
         ]
-    return results, [taped(spec) for spec in (None, "", "off")], failure(taped, settings)
+    assert wrap(keras.optimizers.SGD(), "MyName").grace is None
+    assert wrap(keras.optimizers.SGD(), "efsignsgd").grace.keeps_state
+    dense = [taped(second) for second in (None, "", "off", "CPU:0")]
+    return results, dense, [failure(taped, spec) for spec in (settings, "topk:0.25")]
 
 
 def case_no_optimizer():
