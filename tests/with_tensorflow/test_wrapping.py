@@ -18,8 +18,9 @@ def test_a_variable_that_the_user_gave_the_optimizer_stays_the_users(outcomes):
 
 
 def test_a_new_optimizer_serves_several_models_and_stays_usable(outcomes):
-    for *results, expected in outcomes["one_optimizer_for_two_models"]:
-        assert_array_equal(results, [expected] * 3)
+    for by_optimizer in outcomes["one_optimizer_for_two_models"]:
+        for *results, expected in by_optimizer:
+            assert_array_equal(results, [expected] * 3)
 
 
 def test_only_the_last_or_outermost_wrapping_exchanges(outcomes):

@@ -123,9 +123,12 @@ def case_shared_with_the_user():
 
 
 def case_one_optimizer_for_two_models():
-    plain = damped()
-    first, second = wrap(plain), wrap(plain, "none")
-    return [apply_steps(optimizer, network()) for optimizer in (first, second, plain, damped())]
+    def results(make):
+        plain = make()
+        first, second = wrap(plain), wrap(plain, "none")
+        return [apply_steps(optimizer, network()) for optimizer in (first, second, plain, make())]
+
+    return [results(damped), results(split)]
 
 
 def case_wrapped_twice():
