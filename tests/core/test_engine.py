@@ -135,8 +135,9 @@ def test_powersgd_keeps_its_warm_start_and_recovers_from_a_zero_gradient():
 
 
 def test_float64_goes_dense_exactly():
-    gradient = torch.tensor([1 + 2.0**-40, 1e300], dtype=torch.float64)
-    assert all(torch.equal(result, gradient) for result in on_ranks(2, lambda me: me.make("none").step(gradient, "x")))
+    mean = torch.tensor([1 + 2.0**-40, 2.0**1000], dtype=torch.float64)
+    results = on_ranks(2, lambda me: me.make("none").step(mean * (0.5 + me.rank), "x"))
+    assert all(torch.equal(result, mean) for result in results)
 
 
 def test_bfloat16_sums_on_many_ranks_of_a_transport_without_them():
@@ -273,5 +274,6 @@ def test_gathered_payloads_are_decoded_into_one_buffer():
 
 def test_memory_is_float32_for_halves():
     grace = alone("topk:0.1")
-    exchange(grace, {name: torch.ones(shape, dtype=torch.bfloat16) for name, shape in SHAPES.items()})
-    assert {residual.dtype for residual in grace.memory.residuals.values()} == {torch.float32}
+    for small in (1, 2.0**-12):
+        grace.step(torch.tensor([8, small], dtype=torch.bfloat16), "x")
+    assert grace.memory.residuals["x"].tolist() == [0, 1 + 2.0**-12]

@@ -174,31 +174,43 @@ def half_precision_models():
     return fingerprint(results)
 
 
-def one_overflowing_step():
-    module, scaler, moved = mlp(8, 8), torch.amp.GradScaler("cpu", init_scale=1024.0), []
+def train_with_an_overflow(growth_interval):
+    module, moved = mlp(8, 8), []
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=growth_interval)
     model, optimizer = DDP(module), torch.optim.SGD(module.parameters(), lr=0.1)
     register_hook(model, "efsignsgd").use_scaler(scaler)
-    for step in range(4):
+    for step in range(5):
         before = module[0].weight.clone()
         optimizer.zero_grad()
         scaler.scale(square_loss(model, step) * (1e38 if (step, me.rank) == (1, 1) else 1)).backward()
         scaler.step(optimizer)
         scaler.update()
         moved.append(not torch.equal(before, module[0].weight))
-    assert (moved, scaler.get_scale()) == ([True, False, True, True], 512)
-    return fingerprint([module.state_dict()])
+    assert moved == [True, False, True, True, True]
+    return scaler.get_scale(), module.state_dict()
+
+
+def one_overflowing_step():
+    """The scale must not show in the weights, although it changes while the residual holds something."""
+    (steady, expected), (grown, weights) = train_with_an_overflow(100), train_with_an_overflow(1)
+    assert (steady, grown) == (512, 8192)
+    torch.testing.assert_close(weights, expected)
+    return fingerprint([weights])
 
 
 def two_models_in_one_backward():
-    results = []
-    for specs in (("topk:1", "none"), (None, None)):
+    def gradients(*specs):
         models = [DDP(mlp(8, 8, 8), bucket_cap_mb=1e-5) for _ in specs]
         for model, spec in zip(models, specs):
             spec and register_hook(model, f"{spec},bucket_mb=1e-5")
         for step in range(3):
             models[1](models[0](batch(step))).sum().backward()
-        results.append([parameter.grad for model in models for parameter in model.parameters()])
-    torch.testing.assert_close(*results)
+        return [[parameter.grad for parameter in model.parameters()] for model in models]
+
+    torch.testing.assert_close(gradients("topk:1", "none"), gradients(None, None))
+    # The models' parameters have the same names, and each must keep its own residuals.
+    alone = [gradients("topk:0.25", None)[0], gradients(None, "topk:0.25")[1]]
+    torch.testing.assert_close(gradients("topk:0.25", "topk:0.25"), alone)
 
 
 def the_models_own_process_group():
@@ -210,10 +222,15 @@ def a_layer_unfrozen_later():
     module, grace = mlp(8, 8, 8), grace_from_params("topk:0.25")
     module[0].requires_grad_(False)
     train(module, grace)
-    before = module[0].weight.clone()
+    before, unsent = copy.deepcopy(module), grace.memory.residuals["2.weight"] / me.world
+    dist.all_reduce(unsent)
     module[0].requires_grad_(True)
+    grace.compressor.compress_ratio = 1
     # DDP itself needs a new wrapper for it.
-    assert train(module, grace).stats()["steps"] == 8 and not torch.equal(before, module[0].weight)
+    assert train(module, grace, steps=1).stats()["steps"] == 5 and unsent.abs().max() > 0.01
+    train(before.requires_grad_(True), None, steps=1)
+    torch.testing.assert_close(module[0].weight, before[0].weight)
+    torch.testing.assert_close(module[2].weight, before[2].weight - 0.1 * unsent)
     return fingerprint([module.state_dict()])
 
 

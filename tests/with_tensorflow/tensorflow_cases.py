@@ -153,6 +153,22 @@ def case_ranks_take_different_branches():
     return np.stack(means)
 
 
+def case_rotating_heads():
+    """The sums of the results and of this rank's gradients. In the last step top-k keeps everything."""
+    heads, grace = [tf.Variable(tf.zeros(SHAPE)) for _ in range(3)], top_k()
+    results, computed = np.zeros((2, 3, *SHAPE))
+    for step in range(7):
+        used = [(step + RANK * (step % 2)) % 3] if step < 6 else range(3)
+        grace.compressor.compress_ratio = 0.25 if step < 6 else 1
+        slope = gradient(SHAPE, RANK, step)
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(heads[head] * slope) for head in used)
+        computed[used] += slope
+        for total, mean in zip(results, api.DistributedGradientTape(tape, grace).gradient(loss, heads)):
+            total += 0 if mean is None else mean.numpy()
+    return results, computed
+
+
 def v1_training(grace, steps, restore=None, save=None):
     with tf.Graph().as_default(), session() as running:
         variables = [v1.Variable(tf.fill(SHAPE, float(RANK)), name="w") for _ in range(2)]

@@ -66,6 +66,12 @@ def test_a_gradient_that_one_rank_lacks_counts_as_zero(outcomes):
         assert_array_equal(means, [[1, 1], [2, 2], [0, 3]])
 
 
+def test_a_head_that_no_rank_uses_in_a_step_loses_nothing(outcomes):
+    mean = np.mean([computed for _, computed in outcomes["rotating_heads"]], axis=0)
+    for results, _ in outcomes["rotating_heads"]:
+        assert_allclose(results, mean, atol=1e-5)
+
+
 def test_v1_optimizer_trains_and_resumes_from_a_saver(outcomes):
     assert_every_way_gives(outcomes["v1_optimizer"], -TOP_K.sum(axis=1))
 
