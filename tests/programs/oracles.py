@@ -1,0 +1,76 @@
+"""Judges a program by its ranks' records."""
+
+import numpy as np
+
+_EFSIGNSGD_RATE = 0.1
+#: Parts of the warnings that these programs get without grace_dl too.
+_OF_TORCH = ("`lr_scheduler.step()` before", "Sparse invariant checks")
+
+
+def judge(program, records):
+    _ranks_agree(records)
+    for record in records:
+        alarms = [message for message in record["warnings"] if not any(words in message for words in _OF_TORCH)]
+        assert not alarms, f"a sound program got the warnings {alarms}"
+        if program.is_lossless:
+            _equals_the_plain_program(program, record)
+        elif program.resumes_exactly:
+            _assert_identical(record["resumed"], record["end"], "after a resume")
+    if program.conserves:
+        _loses_nothing(program, records)
+
+
+def _assert_identical(ours, theirs, when):
+    differing = [name for name in ours if not np.array_equal(ours[name], theirs[name])]
+    assert not differing, f"{differing} differ, or are not finite, {when}"
+
+
+def _longest(records):
+    """Of a rank that did not join early."""
+    return max(records, key=lambda record: len(record["history"]))["history"]
+
+
+def _ranks_agree(records):
+    for record in records:
+        for step, (ours, theirs) in enumerate(zip(record["history"], _longest(records))):
+            _assert_identical(ours["weights"], theirs["weights"], f"between ranks in step {step}")
+        _assert_identical(record["end"], records[0]["end"], "between ranks at the end")
+
+
+def _equals_the_plain_program(program, record):
+    """But for the rounding of sums, which can tip a bfloat16 value by a 256th."""
+    for name, plain in record["plain"].items():
+        moved, apart = (np.linalg.norm(plain - other[name]) for other in (record["start"], record["end"]))
+        allowed = (0.05 if "bfloat16" in program.model else 1e-3) * moved
+        assert apart <= allowed, f"{name} is {apart:.3g} from the plain program's, which moved by {moved:.3g}"
+
+
+def _held(program, records, name, shape):
+    held = np.zeros(shape)
+    for rank, record in enumerate(records):
+        state = {
+            path: {key.replace("_orig_mod.", ""): each.numpy() for key, each in kept.items()}
+            for path, kept in record["state"].items()
+        }
+        held += state["memory.residuals"].get(name, 0) / program.ranks
+        owned = slice(held.size * rank // program.ranks, held.size * (rank + 1) // program.ranks)
+        held.ravel()[owned] += state["communicator.slice_residuals"].get(name, 0)
+    return held / _EFSIGNSGD_RATE if program.spec.startswith("efsignsgd") else held
+
+
+def _loses_nothing(program, records):
+    for name, weight in records[0]["end"].items():
+        computed, applied, size = np.zeros_like(weight), np.zeros_like(weight), 0.0
+        for step, entry in enumerate(_longest(records)):
+            result = entry["result"].get(name, 0)
+            if not np.isfinite(result).all():
+                computed, applied = np.zeros_like(weight), np.zeros_like(weight)
+                continue
+            own = [each["history"][step]["computed"].get(name, 0) for each in records if step < len(each["history"])]
+            computed += sum(own) / program.divisor(step)
+            applied += result
+            size += sum(map(np.linalg.norm, [*own, result]))
+        lost = np.linalg.norm(computed - applied - _held(program, records, name, weight.shape))
+        is_bfloat16 = "bfloat16" in program.model and name.startswith("typed.0.")
+        allowed = (2**-7 if is_bfloat16 else 1e-5) * size
+        assert lost <= allowed, f"{lost:.3g} of {name}'s gradient of {np.linalg.norm(computed):.3g} is lost"

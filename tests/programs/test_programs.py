@@ -1,0 +1,11 @@
+import pytest
+
+from programs.run import by_launch, failures
+
+LAUNCHES = by_launch(range(240))
+
+
+@pytest.mark.parametrize("transport, ranks", LAUNCHES)
+def test_generated_programs_give_the_right_weights(transport, ranks):
+    reports = list(failures(LAUNCHES[transport, ranks]))
+    assert not reports, "\n\n".join([*reports, "Replay one with: python tests/programs/run.py SEED"])
