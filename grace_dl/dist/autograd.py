@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
 from typing import Any, Callable
 
@@ -25,9 +26,22 @@ def before_accumulating(parameter: torch.Tensor, function: Callable[[Any], None]
     view.grad_fn.next_functions[0][0].register_prehook(partial(_call, function))
 
 
-def after_backward(function: Callable[[], None]) -> None:
-    """Calls `function` when the running backward pass has computed all its gradients."""
-    torch.autograd.Variable._execution_engine.queue_callback(partial(_call, function))
+class _Calls(list):
+    def run(self) -> None:
+        calls, self[:] = sorted(self, key=lambda call: call[0]), []
+        for _, function in calls:
+            function()
+
+
+#: Autograd owns the lists, so that they end with a backward pass that fails.
+_by_pass: weakref.WeakValueDictionary[int, _Calls] = weakref.WeakValueDictionary()
+
+
+def after_backward(function: Callable[[], None], turn: int) -> None:
+    """Calls `function` when the running backward pass has computed all its gradients, after those of earlier turns."""
+    calls = _by_pass.setdefault(torch._C._current_graph_task_id(), _Calls())
+    calls.append((turn, function))
+    torch.autograd.Variable._execution_engine.queue_callback(partial(_call, calls.run))
 
 
 def is_in_backward() -> bool:

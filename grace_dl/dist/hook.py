@@ -37,8 +37,10 @@ class _Pass:
     def __init__(self) -> None:
         self.gradients: list[_Gradient] = []
         self.futures: list[tuple[torch.futures.Future, torch.Tensor]] = []
-        #: The buckets that go uncompressed, by their index in `futures`.
-        self.dense: list[int] = []
+        #: The sparse buckets, by their index in `futures`.
+        self.sparse: list[int] = []
+        #: Each is summed alone, or its rounding would depend on DDP's buckets, which are others after a resume.
+        self.complex: list[torch.Tensor] = []
         self.parameters = 0
         self.has_paused = self.has_passed_check = False
 
@@ -65,7 +67,7 @@ class Hook:
         self._checks_ranks = getattr(grace, "checks_ranks", False)
         self._registered: set[str] | None = None
         self._unused = self._track_unused(watch=True)
-        self._discards: DiscardWatch | None = None
+        self._discards = DiscardWatch() if getattr(grace, "keeps_state", False) else None
         self._connect()
 
     def _connect(self) -> None:
@@ -84,8 +86,10 @@ class Hook:
             self._connect()
         current, buffer, parameters = self._pass, bucket.buffer(), bucket.parameters()
         future: torch.futures.Future = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
-        if buffer.is_sparse or parameters[0].is_complex():
-            current.dense.append(len(current.futures))
+        if buffer.is_sparse:
+            current.sparse.append(len(current.futures))
+        elif parameters[0].is_complex():
+            current.complex += buffer.view(parameters[0].dtype).split([each.numel() for each in parameters])
         else:
             gradients = [self._gradient(*each) for each in zip(parameters, bucket.gradients())]
             current.gradients += gradients
@@ -97,7 +101,7 @@ class Hook:
         if is_complete and self._must_finish_at_once():
             self._finish()
         elif (is_complete or self._skips_buckets) and is_in_backward():
-            after_backward(self._finish)
+            after_backward(self._finish, self._side.number)
         return future
 
     def _gradient(self, parameter: torch.Tensor, flat: torch.Tensor) -> _Gradient:
@@ -157,7 +161,7 @@ class Hook:
             self._register(current.gradients)
             if current.gradients:
                 self._send(current, current.gradients, wait=True, weight=group.size() / ranks)
-        sums = [self._start_dense_mean(current, index, ranks) for index in current.dense]
+        sums = self._start_uncompressed_means(current, ranks)
         if self._unused:
             self._unused.start_counting(group)
         for gradient in current.gradients:
@@ -182,20 +186,19 @@ class Hook:
         dist.all_reduce(active, group=self._side.group)
         return int(active)
 
-    def _start_dense_mean(self, current: _Pass, index: int, ranks: int) -> Any:
-        future, buffer = current.futures[index]
-        share = buffer.coalesce() / ranks if buffer.is_sparse else buffer.div_(ranks)
-        current.futures[index] = future, share
-        return dist.all_reduce(share, group=self._side.group, async_op=True)
+    def _start_uncompressed_means(self, current: _Pass, ranks: int) -> list[Any]:
+        shares = [torch.view_as_real(gradient).div_(ranks) for gradient in current.complex]
+        for index in current.sparse:
+            future, buffer = current.futures[index]
+            shares.append(buffer.coalesce() / ranks)
+            current.futures[index] = future, shares[-1]
+        return [dist.all_reduce(share, group=self._side.group, async_op=True) for share in shares]
 
     def _register(self, gradients: list[_Gradient]) -> None:
         names = {gradient.name for gradient in gradients}
         named = [(name, parameter) for name, parameter in self._named if name in names]
         if named and names != self._registered and hasattr(self._grace, "register"):
             self._grace.register(named)
-        trained = [parameter for _, parameter in named if parameter.requires_grad]
-        if trained and self._registered is None and getattr(self._grace, "keeps_state", False):
-            self._discards = DiscardWatch(trained[0])
         self._registered = names
 
 

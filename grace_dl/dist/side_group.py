@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import deque
 from typing import Any, Callable
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 _by_model_group: weakref.WeakKeyDictionary[Any, SideGroup] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
 
 
 class SideGroup:
@@ -23,6 +25,8 @@ class SideGroup:
     def __init__(self, model_group: Any, device: torch.device) -> None:
         self.group = _duplicate(model_group, device) or model_group
         self.is_exclusive = self.group is not model_group
+        #: Ranks that share two groups have made them in the same order, and must wait on them in that order.
+        self.number = next(_numbers)
         self._sends: deque[tuple[object, Callable[[bool], bool]]] = deque()
 
     def enqueue(self, owner: object, send: Callable[[bool], bool]) -> None:

@@ -18,6 +18,7 @@ from grace_dl.transports.base import Pending, Transport
 
 #: Python handles Ctrl-C only between two calls into C.
 _LONGEST_CALL_SECONDS = 0.5
+_LEFT_BEHIND = "left behind"
 #: Starts a collective on an output tensor and any inputs, and returns its `Work`.
 Collective = Callable[..., Any]
 
@@ -111,8 +112,14 @@ class TorchDistributedTransport(Transport):
         self.scope = object()
         self._receiving: dict[tuple[str, Any], Array] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that is copied or pickled may hold its grace object, and a process group can be neither."""
+        return {**vars(self), "_group": self._group and _LEFT_BEHIND, "_staging_stream": None, "_receiving": {}}
+
     @property
     def rank(self) -> int:
+        if self._group == _LEFT_BEHIND:
+            raise SettingsError("This is a copy of a grace object, with no process group. Pass it to register_hook.")
         return dist.get_rank(self._group)
 
     @property

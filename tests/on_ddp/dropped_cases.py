@@ -115,10 +115,10 @@ def own_parts():
     return Allgather(researchers.AboveMean(), researchers.OwnResidual())
 
 
-def warnings_of_a_gan(critic_context, spec=LOSSY):
-    generator, critic = DDP(mlp(8, 8)), DDP(mlp(8, 1))
+def warnings_of_a_gan(critic_context, spec=LOSSY, fused=False, build_critic=lambda: DDP(mlp(8, 1))):
+    generator, critic = DDP(mlp(8, 8)), build_critic()
     register_hook(generator, spec), register_hook(critic, spec)
-    optimizers = [torch.optim.Adam(model.parameters()) for model in (generator, critic)]
+    optimizers = [torch.optim.Adam(model.parameters(), fused=fused) for model in (generator, critic)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for step in range(6):
@@ -133,8 +133,12 @@ def warnings_of_a_gan(critic_context, spec=LOSSY):
 
 
 def a_discarded_gradient_warns_once():
-    (message,) = warnings_of_a_gan(contextlib.nullcontext)
-    assert "no_sync()" in message
+    def with_an_unused_layer():
+        return DDP(UnusedFirstLayer(), find_unused_parameters=True)
+
+    for options in ({}, {"fused": True}, {"build_critic": with_an_unused_layer}):
+        (message,) = warnings_of_a_gan(contextlib.nullcontext, **options)
+        assert "no_sync()" in message
     assert warnings_of_a_gan(DDP.no_sync) == warnings_of_a_gan(contextlib.nullcontext, "fp16") == []
 
 

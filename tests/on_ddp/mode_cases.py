@@ -102,6 +102,20 @@ def two_models_whose_ranks_arrive_apart():
     torch.testing.assert_close(*results)
 
 
+def two_groups_whose_models_finish_in_another_order_on_each_rank():
+    results, groups = [], [dist.new_group(), dist.new_group()]
+    for spec in (None, LOSSLESS):
+        torch.manual_seed(0)
+        models = nn.ModuleList(DDP(mlp(8, 8), process_group=group) for group in groups)
+        for model in models:
+            register_hook(model, spec)
+        for model in models:
+            train(model, range(2))
+        train(models, loss=lambda both, step: sum(square_loss(each, step) for each in both[:: -1 if RANK else 1]))
+        results.append(models.state_dict())
+    torch.testing.assert_close(*results)
+
+
 def a_forward_pass_on_one_rank():
     def program(model):
         train(model, range(2))
@@ -249,6 +263,19 @@ def copies():
     return like_plain_ddp(lambda: mlp(8, 8), program, find_unused_parameters=True)
 
 
+def a_copy_of_a_model_that_holds_its_grace_object():
+    model = DDP(mlp(8, 8))
+    model.grace = register_hook(model, LOSSY)
+    train(model, range(2))
+    other = copy.deepcopy(model)
+    with pytest.raises(SettingsError, match="copy of a grace object"):
+        other.grace.step(torch.ones(3), "alone")
+    register_hook(other, other.grace)
+    for each in (model, other):
+        train(each, range(2, 4))
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def a_model_is_freed():
     model = DDP(mlp(8, 8), find_unused_parameters=True)
     grace = register_hook(model, LOSSY)
@@ -319,6 +346,7 @@ CASES.update(
         a_collective_in_backward,
         backward_goes_on_without_the_other_ranks,
         two_models_whose_ranks_arrive_apart,
+        two_groups_whose_models_finish_in_another_order_on_each_rank,
         a_forward_pass_on_one_rank,
         a_sharded_optimizer_under_join,
         ignored_parameters,
@@ -326,6 +354,7 @@ CASES.update(
         tensor_parallel,
         a_new_process_group,
         copies,
+        a_copy_of_a_model_that_holds_its_grace_object,
         a_group_whose_members_know_other_groups,
         a_model_is_freed,
         specs_as_dicts_and_off,

@@ -2,7 +2,8 @@ import pytest
 
 from programs.run import by_launch, failures
 
-LAUNCHES = by_launch(range(240))
+#: The last three resume with complex parameters on three ranks of DDP, where the order of a sum shows.
+LAUNCHES = by_launch([*range(240), 324, 1590, 1690])
 
 
 @pytest.mark.parametrize("transport, ranks", LAUNCHES)
