@@ -176,7 +176,10 @@ class Bucketed(Communicator):
     def _register(self, specs: list[Spec]) -> None:
         replaced = [self._registered[spec.name] for spec in specs if spec.name in self._registered]
         if any(group.step for group in replaced):
-            raise GraceError("Tensors cannot be registered while their exchange is under way. Receive them first.")
+            raise GraceError(
+                "Tensors cannot be registered while their exchange is under way. Receive them first. "
+                "If that step was interrupted, build a new grace object."
+            )
         # Ranks that differ in what they register must still meet under one name, to hear of it.
         name = replaced[0].name if replaced else self._new_name() if self._bound else ""
         self._registered = {key: group for key, group in self._registered.items() if group not in replaced}
@@ -284,18 +287,18 @@ class Bucketed(Communicator):
                 complain(router, check, group.specs, complaint, timeout)
             raise
         # Of unregistered tensors, all have been seen once a name comes round again.
-        if recipe.skip.patterns and (not lone_check or group.specs[0].name in self._lone):
-            self._warn_of_unmatched_patterns(recipe.skip)
+        if not lone_check or group.specs[0].name in self._lone:
+            self._warn_of_idle_rules(recipe.skip)
+            ledger.unclaimed.warn_of_a_new_name()
         step = Step(group, recipe, pairing, router, check, timeout)
         self._flight.open(step)
         return step
 
-    def _warn_of_unmatched_patterns(self, skip: Skip) -> None:
+    def _warn_of_idle_rules(self, skip: Skip) -> None:
         if skip != self._checked_skip:
-            self._checked_skip, names = skip, self._ledger.shapes
-            for pattern in skip.unmatched(names):
-                some = ", ".join(map(repr, list(names)[:3]))
-                self._warn_once(f"skip={pattern!r} matches no tensor so far.", f" Their names are such as {some}.")
+            self._checked_skip, shapes = skip, self._ledger.shapes
+            for complaint in skip.complaints(shapes):
+                self._warn_once(complaint, f" Their names are such as {', '.join(map(repr, list(shapes)[:3]))}.")
 
     def _warn_once(self, message: str, details: str = "") -> None:
         if message not in self._warned_of:

@@ -44,8 +44,6 @@ class Communicator:
     """A grace object. A subclass defines `async_send` and `wait_receive`, or `send_receive`."""
 
     framework: ClassVar[Framework]
-    #: Whether it stands for no compression, so that a wrapper installs nothing.
-    is_off = False
     seed: int = SETTINGS["seed"].default
     timeout: float = SETTINGS["timeout"].default
     _ledger: Ledger
@@ -110,6 +108,11 @@ class Communicator:
     @world_size.setter
     def world_size(self, value: int | None) -> None:
         self._world_size = read_setting("world_size", value)
+
+    @property
+    def is_off(self) -> bool:
+        """Whether it stands for no compression, so that a wrapper installs nothing."""
+        return False
 
     @property
     def is_vote(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from typing import Any, Mapping
 
@@ -15,10 +16,14 @@ def unwrapped(name: str) -> str:
     return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
 
 
-def spellings(name: str) -> set[str]:
-    """The name as it is, and as the model inside the wrappers has it."""
+def innermost(name: str) -> str:
+    """The name as the model inside the wrappers has it."""
     inner = unwrapped(name)
-    return {name, inner, inner.partition(".")[2] if inner.startswith(f"{_MODULE}.") else inner}
+    return inner.partition(".")[2] if inner.startswith(f"{_MODULE}.") else inner
+
+
+def mentions_a_wrapper(text: str) -> bool:
+    return any(word in text for word in (_MODULE, "orig_mod"))
 
 
 def _by_bare_name(shapes: Shapes) -> dict[Any, list[str]]:
@@ -33,6 +38,8 @@ class SavedNames:
 
     def __init__(self, shapes: Shapes) -> None:
         self._groups = _by_bare_name(shapes)
+        #: For each shape, a name that the script has given and the checkpoint lacks.
+        self._strangers: dict[tuple, str] = {}
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -52,9 +59,23 @@ class SavedNames:
 
     def remove(self, shapes: Shapes) -> None:
         for bare, names in _by_bare_name(shapes).items():
+            if bare not in self._groups:
+                self._strangers[bare[1]] = names[0]
             left = [name for name in self._groups.pop(bare, []) if name not in names]
             if left:
                 self._groups[bare] = left
+
+    def warn_of_a_new_name(self) -> None:
+        """Call it once the script has given all its names."""
+        strangers, self._strangers = self._strangers, {}
+        for (_, shape), names in self._groups.items() if strangers else ():
+            if shape in strangers:
+                warnings.warn(
+                    f"The checkpoint has {names[0]!r}, which no step has sent, and lacks {strangers[shape]!r} of the "
+                    "same shape. If that is the same tensor, give it its old name, or its unsent gradient is lost.",
+                    stacklevel=2,
+                )
+                return
 
 
 def _depth(name: str) -> tuple[int, str, str]:

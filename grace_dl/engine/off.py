@@ -12,7 +12,8 @@ from grace_dl.engine.bucketed import Allreduce
 class Off(Allreduce):
     """Compression is off: the wrappers install nothing, and `step` gives the plain mean. Only that communicates."""
 
-    is_off = True
+    #: As on `auto`, before it has chosen.
+    choice = None
 
     def __init__(self, compressor: Any, memory: Any, **settings: Any) -> None:
         # Not through the base class, which asks for a patched upstream.
@@ -20,7 +21,14 @@ class Off(Allreduce):
         for key, value in settings.items():
             setattr(self, key, value)
 
-    def _warn_of_unmatched_patterns(self, skip: Any) -> None:
+    @property
+    def is_off(self) -> bool:
+        return True
+
+    def choose_again(self) -> None:
+        """There is nothing to choose."""
+
+    def _warn_of_idle_rules(self, skip: Any) -> None:
         """All tensors go dense anyway."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,21 +8,25 @@ from collections.abc import Set, ValuesView
 from dataclasses import dataclass, field
 from functools import lru_cache
 from numbers import Real
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
-from grace_dl.engine.names import spellings
+import numpy as np
+
+from grace_dl.engine.names import Shapes, innermost, mentions_a_wrapper, unwrapped
 from grace_dl.errors import SettingsError
 from grace_dl.methods.job import Spec
-from grace_dl.methods.settings import whole_number
+from grace_dl.methods.settings import SETTINGS, squeeze, whole_number
 from grace_dl.methods.text import is_enclosed, items_of, plain, split_at, unquoted
 
 _ONLY_IN_REGEX = re.compile(r"[\^$|\\+(){}]|^\.\*")
 _GLOB = re.compile(r"[*?\[]")
 _GLOB_OF_ONE_LETTER = re.compile(r"\[(!.*|\w-\w|0\d+)\]")
-_NUMBER = re.compile(r"[-+]?\d[\d_ ]*(\.\d*)?(e\+?\d+| ?[km])?|\d+(\^|\*\*)\d+", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d[\d_ ]*((\.\d*)?(e\+?\d+)?|(\.\d+)? ?[km])|\d+(\^|\*\*)\d+", re.IGNORECASE)
 _LOOKS_LIKE_A_SIZE = re.compile(r"(?i)[<>]=? ?\d.*|[\d.]+ ?([kmg]i?b|[kmg]i|%)|\d+([,.']\d{3})+|\d+,\d+[km]|0\d\d")
 _SEPARATOR = re.compile(r"[,;\r\n]")
-_EQUALS = re.compile("=")
+_ASSIGNMENT = re.compile(r"([A-Za-z][\w-]*)\s*=")
+_KEYS = {*map(squeeze, SETTINGS), "skip", "ratio", "rank", "memory", "communicator"}
+_NEGATION = re.compile(r"\(\?<?!|\[\^")
 
 
 @dataclass(frozen=True, order=True)
@@ -32,14 +36,23 @@ class _Pattern:
     written: str = field(compare=False)
 
     def matches(self, name: str) -> bool:
-        return any(re.search(self.regex, str(spelling), self.flags) for spelling in spellings(name))
+        """A model's wrappers count only for a pattern that mentions one."""
+        inner = innermost(name)
+        if mentions_a_wrapper(self.regex):
+            spellings = [name, unwrapped(name), inner]
+        else:
+            # `*.fc.weight` matches `module.fc.weight` by its dot.
+            spellings = [inner] if inner == name else [inner, f".{inner}"]
+        # What a pattern leaves out would come in by another spelling.
+        tried = spellings[:1] if _NEGATION.search(self.regex) else spellings
+        return any(re.search(self.regex, str(spelling), self.flags) for spelling in tried)
 
     def __str__(self) -> str:
         return f"{self.regex} with the flags {self.flags}" if self.flags else self.regex
 
 
 def _pattern(text: str) -> _Pattern:
-    if len(split_at(_EQUALS, text)) > 1:
+    if not _KEYS.isdisjoint(map(squeeze, _ASSIGNMENT.findall(text))):
         raise SettingsError(f"skip={text!r} holds another setting. Put a comma between settings, or write \\= for =.")
     if not _ONLY_IN_REGEX.search(text):
         return _Pattern("^" + fnmatch.translate(text) if _GLOB.search(text) else re.escape(text), 0, text)
@@ -115,9 +128,14 @@ class Skip:
     def covers(self, spec: Spec) -> bool:
         return spec.size < self.below or any(pattern.matches(spec.name) for pattern in self.patterns)
 
-    def unmatched(self, names: Iterable[str]) -> list[str]:
-        """The patterns that match none of the names, as they were written."""
-        return [pattern.written for pattern in self.patterns if not any(map(pattern.matches, names))]
+    def complaints(self, shapes: Shapes) -> Iterator[str]:
+        """About the rules that cover none of these tensors, and were probably meant to."""
+        for pattern in self.patterns:
+            if not any(map(pattern.matches, shapes)):
+                yield f"skip={pattern.written!r} matches no tensor so far."
+        is_a_layer = self.below and any(str(self.below) in str(name).split(".") for name in shapes)
+        if is_a_layer and all(np.prod(shape) >= self.below for shape in shapes.values()):
+            yield f"skip={self.below} is a size, below which there are no tensors. Write a layer as {self.below}.*."
 
 
 _NOTHING = Skip()

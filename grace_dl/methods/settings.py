@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import math
 import re
+import warnings
 from typing import Any, Callable, Iterable
 
 from grace_dl.errors import SettingsError
@@ -55,7 +56,9 @@ def whole_number(value: Any) -> int:
     if text.isdigit():
         return int(text)
     if isinstance(value, str):
-        if text.endswith("%") or _AMBIGUOUS.fullmatch(text):
+        if _AMBIGUOUS.fullmatch(text) and text.endswith(".000") and "," not in text:
+            warnings.warn(f"{text} is read as {text[:-4]}. {HOW_TO_WRITE_NUMBERS}", stacklevel=2)
+        elif text.endswith("%") or _AMBIGUOUS.fullmatch(text):
             raise ValueError
         exponent = _EXPONENTS.get(text[-1:].lower())
         value = text[:-1].strip() + exponent if exponent else text

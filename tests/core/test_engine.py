@@ -15,7 +15,7 @@ from grace_dl.dist.compressor.powersgd import PowerSGDCompressor
 from grace_dl.dist.memory.powersgd import PowerSGDMemory
 from grace_dl.errors import TransportError
 from grace_dl.transports.in_process import Cluster, InProcessTransport
-from support.promises import SHAPES, SPECS, exchange, fingerprint
+from support.promises import SPECS, exchange, fingerprint
 from support.reference import Simulation, assert_matches
 from support.threads import on_ranks
 

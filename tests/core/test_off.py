@@ -17,6 +17,7 @@ def test_it_needs_no_transport(spec):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         grace.use_scaler(torch.amp.GradScaler("cpu"))
+        assert grace.choice is grace.choose_again() is None
         for state in (grace.state_dict(), grace.gather_state_dict(), {}, None):
             grace.load_state_dict(state)
     assert grace.stats() == {"steps": 0, "dense_bytes": 0, "sent_bytes": 0}

@@ -91,7 +91,7 @@ def test_values_mean_what_a_person_means():
         ("topk:nan", "above 0 and at most 1"),
         ("topk:0,01", "Cannot read '01'.*decimals with a point"),
         ({"compressor": "topk", "memory": "none", "compress_ratio": "0,01"}, "decimals with a point"),
-        ("topk,warmup_steps=1.000", "thousands with no mark"),
+        ("topk,warmup_steps=1.500", "thousands with no mark"),
         ("topk,warmup_steps=1,000", "thousands with no mark"),
         ("topk,warmup_steps=2 5", "whole number"),
         ("topk,warmup_steps=100%", "whole number"),

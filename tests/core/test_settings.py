@@ -1,5 +1,6 @@
 """A setting takes effect as it was meant, or says that it does not."""
 
+import contextlib
 import re
 import warnings
 
@@ -68,6 +69,34 @@ def test_several_rules_in_a_dict_or_an_attribute(make):
 @pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "_orig_mod.module._checkpoint_wrapped_module."])
 def test_a_pattern_looks_through_a_models_wrappers(prefix):
     assert dense_ones(alone("topk:0.01,skip=fc.*,skip=^embed"), prefix) == {"fc.weight", "fc.bias", "embed.weight"}
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module."])
+@pytest.mark.parametrize(
+    ("pattern", "dense"),
+    [
+        ("^(?!fc)", {"embed.weight", "Norm.weight"}),
+        ("^[^f]", {"embed.weight", "Norm.weight"}),
+        ("d.*", set()),
+        ("^(?=embed)", {"embed.weight"}),
+    ],
+)
+def test_a_wrappers_name_never_makes_a_pattern_match(prefix, pattern, dense):
+    grace = alone("topk:0.01")
+    grace.skip = [pattern, "bias$"]
+    with contextlib.nullcontext() if dense else pytest.warns(UserWarning, match="matches no tensor"):
+        assert dense_ones(grace, prefix) == {*dense, "fc.bias"}
+
+
+def test_a_layers_number_is_not_silently_taken_for_a_size():
+    assert dense_ones(alone("topk:0.01,skip=2.*"), "2.") == set(SIZES)
+    with pytest.warns(UserWarning, match=r"skip=2 is a size.*2\.\*"):
+        assert dense_ones(alone("topk:0.01,skip=2"), "2.") == set()
+
+
+def test_a_count_that_looks_like_thousands_says_how_it_is_read():
+    with pytest.warns(UserWarning, match="1.000 is read as 1"):
+        assert alone("topk:0.01,warmup_steps=1.000").warmup_steps == 1
 
 
 @pytest.mark.parametrize("spec", ["topk:0.01", "auto"])

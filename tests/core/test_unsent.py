@@ -209,3 +209,20 @@ def test_replacing_a_memory_that_holds_gradient_warns():
     with pytest.warns(UserWarning, match="replaced holds gradient that has not been sent") as caught:
         on_ranks(1, work)
     assert len(caught) == 1
+
+
+def test_a_tensor_that_was_renamed_since_the_checkpoint_is_refused_in_a_model_and_warns_alone():
+    def work(me):
+        together, alone = me.make("topk:0.05"), me.make("topk:0.05")
+        together.load_state_dict(state)
+        with pytest.raises(GraceError, match="it has 'matrix', and this one has 'table'"):
+            exchange(together, renamed)
+        alone.load_state_dict(state)
+        for name in [*renamed] * 3:
+            alone.step(renamed[name], name)
+
+    renamed = {name.replace("matrix", "table"): each for name, each in zeros().items()}
+    state = saved_after_training("topk:0.05", world=1)[0][1]
+    with pytest.warns(UserWarning, match="has 'matrix', which no step has sent, and lacks 'table'") as caught:
+        on_ranks(1, work)
+    assert len(caught) == 1
