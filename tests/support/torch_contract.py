@@ -52,6 +52,44 @@ def changing_gradients_in_place_is_no_new_step(upstream):
 
 
 @check
+def a_layer_unfrozen_between_two_passes_on_one_rank(upstream):
+    job = Wrapped(upstream, "none")
+    model = network()
+    model[0].bias.requires_grad_(False)
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    job.train(model, optimizer)
+    optimizer.zero_grad()
+    job.loss(model, 0).backward()
+    model[0].bias.requires_grad_(True)
+    if upstream.rank() == 0:
+        model[0].bias.sum().backward()
+    optimizer.synchronize()
+    np.testing.assert_allclose(model[0].bias.grad, 1 / upstream.size(), rtol=1e-6)
+
+
+@check
+def a_stock_optimizer_warns_of_a_layer_that_it_does_not_exchange(upstream):
+    job, model = Wrapped(upstream, None), network()
+    model[0].bias.requires_grad_(False)
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A parameter was unfrozen")
+        job.train(model, optimizer)
+    model[0].bias.requires_grad_(True)
+    with pytest.warns(UserWarning, match="unfrozen or added"):
+        job.train(model, optimizer)
+
+
+@check
+def assigning_another_grace_object_warns(upstream):
+    job = Wrapped(upstream, SPEC)
+    model, optimizer = started(job)
+    optimizer.grace = grace_from_params("qsgd")
+    with pytest.warns(UserWarning, match="has no effect"):
+        job.train(model, optimizer)
+
+
+@check
 def lost_hooks_come_back(upstream):
     job = Wrapped(upstream, SPEC)
     model, optimizer = started(job)

@@ -142,6 +142,33 @@ def update_by_hand_while_a_rank_has_no_gradient(job):
 
 
 @loop
+def a_rank_has_no_gradient_after_a_skipped_step(job):
+    model, optimizer = started(job)
+    for step in range(4):
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.zero_()
+        for rank in job.ranks:
+            if (rank, step) != (1, 2):
+                (model(batch(rank, step)).pow(2).mean() * (np.inf if step == 1 else 1 / len(job.ranks))).backward()
+        job.synchronize(optimizer)
+        if step != 1:
+            update_by_hand(model, through_data=False)
+    return weights(model)
+
+
+@loop
+def no_hook_fires_after_a_skipped_step(job):
+    model, optimizer = started(job)
+    for step in range(4):
+        set_gradients(job, model, step, in_place=True)
+        job.synchronize(optimizer)
+        if step != 1:
+            update_by_hand(model, through_data=False)
+    return weights(model)
+
+
+@loop
 def hooks_lost_between_two_backward_passes(job):
     model, optimizer = started(job)
     job.loss(model, 0).backward()
