@@ -100,9 +100,23 @@ def case_broadcast_between_unlike_ranks():
         "class": compiled(wrap(keras.optimizers.Adam() if RANK else sgd())),
         "momentum": compiled(wrap(sgd(momentum=0.5 if RANK else 0.9))),
         "schedule": compiled(wrap(sgd(Halving(0.1) if RANK else 0.1))),
+        "the schedule's settings": compiled(wrap(sgd(Halving(0.1 * (1 + RANK))))),
         "wrapping": compiled(wrap(sgd()) if RANK else sgd()),
     }
     return {label: failure(fit, model, callbacks=[broadcast(0)]) for label, model in models.items()}
+
+
+def case_one_callback_for_two_models():
+    callback = broadcast(0)
+    return [fit(compiled(wrap(keras.optimizers.SGD(0.1)), seed=RANK), callbacks=[callback]) for _ in range(2)]
+
+
+def case_broadcast_with_a_plain_optimizer():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for optimizer in (keras.optimizers.SGD(), scaled(wrap(keras.optimizers.SGD()))):
+            fit(compiled(optimizer, run_eagerly=True), callbacks=[broadcast(0)])
+    return sum("exchanges no gradients" in str(warning.message) for warning in caught)
 
 
 def case_broadcast_of_weights_that_come_late():

@@ -16,11 +16,19 @@ def test_all_ranks_go_on_from_what_only_the_root_loaded(outcomes):
 
 
 def test_ranks_that_no_broadcast_can_make_equal_all_raise(outcomes):
-    parts = {"weights": "model's weights.", "schedule": "optimizer's variables."}
+    parts = {"weights": "model's weights."}
     for failures in outcomes["broadcast_between_unlike_ranks"]:
-        assert len(failures) == 5
+        assert len(failures) == 6
         for label, (_, message) in failures.items():
             assert f"ranks [1] differ from rank 0 in the {parts.get(label, 'optimizer.')}" in message
+
+
+def test_one_callback_broadcasts_each_model(outcomes):
+    assert_array_equal(*outcomes["one_callback_for_two_models"])
+
+
+def test_a_model_that_would_exchange_nothing_warns(outcomes):
+    assert outcomes["broadcast_with_a_plain_optimizer"] == [1, 1]
 
 
 def test_weights_that_cannot_be_built_ahead_are_broadcast_with_a_warning(outcomes):

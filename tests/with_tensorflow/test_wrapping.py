@@ -32,7 +32,14 @@ def test_only_the_last_or_outermost_wrapping_exchanges(outcomes):
 def test_a_trained_model_exchanges_without_a_new_compile(outcomes):
     results, other_rank = outcomes["wrapped_after_fit"]
     assert_equal(results, other_rank)
-    assert [updates for _, updates in results.values()] == [2 * STEPS] * 2
+    assert [updates for _, updates in results.values()] == [2 * STEPS] * 3
+
+
+def test_what_would_be_ignored_or_lost_warns(outcomes):
+    for by_words in outcomes["warnings_of_what_would_be_ignored"]:
+        assert by_words["keeping"] == []
+        for words in ("now lost", "has no effect", "taken as a name"):
+            assert [words in message for message in by_words[words]] == [True]
 
 
 def test_a_loaded_model_trains_on_and_can_be_saved_again(outcomes):

@@ -4,6 +4,7 @@ Both ranks train on the same data, so the mean gradient is each rank's own, and 
 """
 
 import contextlib
+import warnings
 
 import keras
 import numpy as np
@@ -149,7 +150,29 @@ def case_wrapped_after_fit():
         fit(model, data(0))
         model.optimizer = wrap(model.optimizer, grace=grace)
         results[label] = fit(model), int(model.optimizer.iterations.numpy())
+    model = compiled(keras.optimizers.SGD(0.1))
+    fit(model, data(0))
+    model.optimizer = wrap(keras.optimizers.Adam(0.01))
+    fit(model)
+    results["a new optimizer"] = fit(model), int(model.optimizer.iterations.numpy())
     return results
+
+
+def case_warnings_of_what_would_be_ignored():
+    def warned(action):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            action()
+        return [str(each.message) for each in caught if each.category is UserWarning]
+
+    optimizer = wrap(keras.optimizers.SGD(), top_k())
+    apply_steps(optimizer, network())
+    return {
+        "keeping": warned(lambda: wrap(optimizer, optimizer.grace)) + warned(lambda: wrap(keras.optimizers.SGD(), "")),
+        "now lost": warned(lambda: wrap(optimizer, top_k())),
+        "has no effect": warned(lambda: setattr(optimizer, "grace", top_k())),
+        "taken as a name": warned(lambda: wrap(keras.optimizers.SGD(), "topk 0.01")),
+    }
 
 
 def case_loaded_then_wrapped():
@@ -184,10 +207,10 @@ def case_wrapped_for_other_variables():
     """Fine-tuning: the optimizer knows only the last layer."""
     results = []
     for inherit in (True, False):
-        model, optimizer = network(), keras.optimizers.Adam(0.01)
+        model, optimizer = network(), keras.optimizers.Adam(Halving(0.01))
         optimizer.build(model.layers[1].weights)
         optimizer.iterations.assign(5)
-        model.compile(wrap(optimizer if inherit else keras.optimizers.Adam(0.01), top_k()), "mse")
+        model.compile(wrap(optimizer if inherit else keras.optimizers.Adam(Halving(0.01)), top_k()), "mse")
         with pytest.warns(UserWarning, match="built for other variables") if inherit else contextlib.nullcontext():
             results.append(np.concatenate([fit(model), state(model.optimizer)]))
     return results
@@ -239,7 +262,7 @@ def case_second_argument():
             update(loaded.optimizer, loaded.weights[0]),
         ]
     assert wrap(keras.optimizers.SGD(), "MyName").grace is None
-    assert wrap(keras.optimizers.SGD(), "efsignsgd").grace.keeps_state
+    assert all(wrap(keras.optimizers.SGD(), spec).grace.keeps_state for spec in ("efsignsgd", "Top-K"))
     dense = [taped(second) for second in (None, "", "off", "CPU:0")]
     return results, dense, [failure(taped, spec) for spec in (settings, "topk:0.25")]
 
