@@ -13,7 +13,7 @@ esac
 
 missing=()
 for package in "${packages[@]}"; do
-    dpkg-query --show --showformat='${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    [[ $(dpkg-query --show --showformat='${Status}' "$package" 2>/dev/null) == *'ok installed' ]] || missing+=("$package")
 done
 if ((${#missing[@]})); then
     as_root=(env DEBIAN_FRONTEND=noninteractive)
