@@ -42,6 +42,9 @@ def _equals_the_plain_program(program, record):
     for name, plain in record["plain"].items():
         moved, apart = (np.linalg.norm(plain - other[name]) for other in (record["start"], record["end"]))
         allowed = (0.05 if "bfloat16" in program.model else 1e-3) * moved
+        if "sparse" in program.model and name == "embedding.weight":
+            # SGD adds a sparse gradient's repeated rows one by one, and rounds the weight after each.
+            allowed += 4 * np.finfo(np.float32).eps * np.linalg.norm(plain)
         assert apart <= allowed, f"{name} is {apart:.3g} from the plain program's, which moved by {moved:.3g}"
 
 
