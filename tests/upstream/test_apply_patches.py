@@ -86,7 +86,7 @@ def test_a_conflicting_edit_names_its_file_alone(patched, stock_tree, snapshot):
 def test_edits_elsewhere_in_a_file_are_kept(stock_tree, snapshot):
     tree = stock_tree()
     path = tree / "horovod" / "torch" / "optimizer.py"
-    edit(path, "    def set_backward_passes_per_step", "    # mine\n    def set_backward_passes_per_step")
+    edit(path, "        seen = set()\n", "        # mine\n        seen = set()\n")
     before = snapshot(tree)
     script("horovod", tree)
     assert "# mine" in path.read_text() and "grace=None" in path.read_text()
