@@ -106,7 +106,7 @@ class TorchDistributedTransport(Transport):
             raise SettingsError(
                 "torch.distributed has not been started. Call init_process_group() before the first step."
             )
-        self._group = process_group
+        self._given_group = process_group
         self._backends = _backends(process_group)
         self._staging_stream: Any = None
         self.scope = object()
@@ -114,12 +114,17 @@ class TorchDistributedTransport(Transport):
 
     def __getstate__(self) -> dict[str, Any]:
         """A model that is copied or pickled may hold its grace object, and a process group can be neither."""
-        return {**vars(self), "_group": self._group and _LEFT_BEHIND, "_staging_stream": None, "_receiving": {}}
+        group = self._given_group and _LEFT_BEHIND
+        return {**vars(self), "_given_group": group, "_staging_stream": None, "_receiving": {}}
+
+    @property
+    def _group(self) -> Any:
+        if self._given_group == _LEFT_BEHIND:
+            raise SettingsError("This is a copy of a grace object, with no process group. Pass it to register_hook.")
+        return self._given_group
 
     @property
     def rank(self) -> int:
-        if self._group == _LEFT_BEHIND:
-            raise SettingsError("This is a copy of a grace object, with no process group. Pass it to register_hook.")
         return dist.get_rank(self._group)
 
     @property
