@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tracemalloc
+import warnings
 from typing import Any, Callable
 
 import horovod.torch as hvd
@@ -29,6 +30,8 @@ def _allocated_bytes(trial: Trial) -> int:
 
 def optimizer_steps(spec: str, gradients: list[torch.Tensor]) -> tuple[Callable[[], None], Callable[[], None]]:
     """The first hands the gradients to an optimizer and waits for the other rank. The second exchanges them."""
+    # Only the exchange is timed, so no step takes its result.
+    warnings.filterwarnings("ignore", "Gradients were exchanged and then thrown away")
     named = [(f"{spec}.{index}", torch.nn.Parameter(torch.empty_like(each))) for index, each in enumerate(gradients)]
     optimizer = hvd.DistributedOptimizer(
         torch.optim.SGD([parameter for _, parameter in named], lr=0),

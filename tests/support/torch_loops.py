@@ -117,6 +117,16 @@ def no_hook_fires(job):
 
 
 @loop
+def no_hook_fires_and_the_loop_stops_replacing_its_gradients(job):
+    model, optimizer = started(job)
+    for step in range(6):
+        set_gradients(job, model, step, in_place=step > 2)
+        job.synchronize(optimizer)
+        update_by_hand(model, through_data=True)
+    return weights(model)
+
+
+@loop
 def gradients_replaced_without_an_update(job):
     (model, optimizer), seen = started(job), []
     for step in range(3):
