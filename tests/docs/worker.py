@@ -4,6 +4,7 @@ A block is often a fragment. It finds the names that any training script would h
 whatever it left in them.
 """
 
+import atexit
 import collections
 import contextlib
 import importlib
@@ -34,6 +35,7 @@ def torch_script(names, block, wraps):
     if UPSTREAM == "horovod":
         if not dist.is_initialized():
             dist.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=hvd.rank(), world_size=hvd.size())
+            atexit.register(dist.destroy_process_group)
         # A block may load what rank 0 saved in the one before.
         dist.barrier()
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ from blows import strike
 from support.real_job import RealJob, before_collective
 
 transport, target, blow, collective, caller = sys.argv[1:]
-job = RealJob(transport)
+job = RealJob(transport, loses_a_rank=True)
 
 
 def exchange():

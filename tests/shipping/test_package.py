@@ -17,6 +17,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 20))
 grace = grace_dl.dist.register_hook(model, "fp16")
 model(torch.ones(2, 300)).sum().backward()
 print(grace_dl.__file__, grace.stats()["steps"], model.module.bias.grad.unique().tolist())
+torch.distributed.destroy_process_group()
 """
 
 

@@ -1,5 +1,6 @@
 """The same PyTorch job on each real transport: its launcher, and what a rank needs."""
 
+import atexit
 import importlib
 
 import psutil
@@ -27,10 +28,13 @@ def listening_addresses():
 
 
 class RealJob:
-    def __init__(self, transport):
+    def __init__(self, transport, loses_a_rank=False):
         self.transport = transport
         if transport == "distributed":
             torch.distributed.init_process_group("gloo")
+            # Gloo's threads can abort a process that exits without it. With a rank lost, it waits for Gloo's limit.
+            if not loses_a_rank:
+                atexit.register(torch.distributed.destroy_process_group)
             self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         else:
             self.upstream = importlib.import_module(f"{transport}.torch")
