@@ -6,6 +6,7 @@ each job took to end.
 
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -136,3 +137,16 @@ def test_byteps_gives_up_on_a_worker_that_never_joins():
     ).stdout
     assert statuses(log) == {"scheduler": 1, "server 0": 1, "worker 0": 1, "worker 1": 3}
     assert "It waits for 2 workers" in log
+
+
+def test_horovodrun_keeps_the_status_of_a_worker_that_it_ends():
+    """The launcher's two threads, in the order that lost the status: the one that ends the worker comes first."""
+    code = """
+import subprocess
+from horovod.runner.common.util import safe_shell_exec
+safe_shell_exec.GRACEFUL_TERMINATION_TIME_S = 0.5
+worker = subprocess.Popen(["sleep", "60"])
+safe_shell_exec.terminate_executor_shell_and_children(worker.pid)
+print(worker.wait())
+"""
+    assert -int(run([sys.executable, "-c", code]).stdout.split()[-1]) in (signal.SIGTERM, signal.SIGKILL)
