@@ -6,7 +6,6 @@ each job took to end.
 
 import json
 import os
-import signal
 import sys
 import tempfile
 import time
@@ -142,11 +141,12 @@ def test_byteps_gives_up_on_a_worker_that_never_joins():
 def test_horovodrun_keeps_the_status_of_a_worker_that_it_ends():
     """The launcher's two threads, in the order that lost the status: the one that ends the worker comes first."""
     code = """
-import subprocess
+import os, subprocess
 from horovod.runner.common.util import safe_shell_exec
 safe_shell_exec.GRACEFUL_TERMINATION_TIME_S = 0.5
-worker = subprocess.Popen(["sleep", "60"])
-safe_shell_exec.terminate_executor_shell_and_children(worker.pid)
-print(worker.wait())
+shell = subprocess.Popen("exit 7", shell=True)
+os.waitid(os.P_PID, shell.pid, os.WEXITED | os.WNOWAIT)
+safe_shell_exec.terminate_executor_shell_and_children(shell.pid)
+print(shell.wait())
 """
-    assert -int(run([sys.executable, "-c", code]).stdout.split()[-1]) in (signal.SIGTERM, signal.SIGKILL)
+    assert run([sys.executable, "-c", code]).stdout.split()[-1] == "7"
