@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, ClassVar, Iterable, NamedTuple, Sequence
+import weakref
+from typing import Any, ClassVar, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,10 +18,11 @@ from grace_dl.engine.pairing import Pairing
 from grace_dl.engine.parts import defined_by_user
 from grace_dl.engine.plain import transfer
 from grace_dl.engine.plain_calls import Compressed
-from grace_dl.engine.plan import Recipe
+from grace_dl.engine.plan import Plan, Recipe
 from grace_dl.engine.routes import Router
 from grace_dl.engine.skip import Skip
 from grace_dl.errors import GraceError, SettingsError
+from grace_dl.kernels.arrays import address_of
 from grace_dl.methods.catalogue import check_communicator
 from grace_dl.methods.job import Spec
 from grace_dl.methods.memories import DgcFeedback
@@ -36,6 +38,15 @@ _STEP_CALLS = ("send_step", "receive_step", *_PAYLOAD_CALLS)
 class _Ticket(NamedTuple):
     step: Step
     entry: Entry
+
+
+class _Parcel(NamedTuple):
+    """Gradients as one plan has taken them."""
+
+    group: Group
+    plan: weakref.ref[Plan]
+    entries: dict[int, Entry]
+    per_bucket: dict[int, int]
 
 
 class Bucketed(Communicator):
@@ -147,6 +158,32 @@ class Bucketed(Communicator):
             return super().send_step(tensor, name)
         return self._send(group, tensor, name, in_place=True), None
 
+    def parcel_of(self, sent: Mapping[str, tuple[Any, Any]]) -> _Parcel | None:
+        """Takes what `send_step` has just returned for registered tensors that will hold the next gradients too.
+
+        Gives what `send_again` needs, or None if their results do not go straight into them.
+        """
+        tickets = {name: ticket for name, (ticket, _) in sent.items()}
+        step = next(iter(tickets.values())).step
+        for its_step, (tensor, source, target) in tickets.values():
+            is_copy = source.size and self.framework.extent(tensor, source)[0] != address_of(source)
+            if its_step is not step or source is not target or is_copy:
+                return None
+        entries, plan = {step.group.index[name]: each.entry for name, each in tickets.items()}, step.exchange.plan
+        return _Parcel(step.group, weakref.ref(plan), entries, plan.count_by_bucket(entries))
+
+    def send_again(self, parcel: _Parcel) -> tuple[Any, Any] | None:
+        """After `start_check`, sends a parcel's tensors with no work for each. One `receive_step` then fills them all.
+
+        Returns None, and sends nothing, if the plan has changed.
+        """
+        step = parcel.group.step
+        if not (step and step.exchange and step.exchange.plan is parcel.plan()):
+            return None
+        step.exchange.plan.device.follow_stream()
+        self._flight.add(step, parcel.entries, parcel.per_bucket)
+        return _Ticket(step, next(iter(parcel.entries.values()))), None
+
     def receive_step(self, handles: Any, ctx: Any) -> Tensor:
         return self._receive(handles) if isinstance(handles, _Ticket) else super().receive_step(handles, ctx)
 
@@ -242,7 +279,7 @@ class Bucketed(Communicator):
         except BaseException as failure:  # A GPU has no room for the result.
             flight.drop(failure)
             raise
-        flight.add(step, step.group.index[name], entry)
+        flight.add(step, {step.group.index[name]: entry})
         return _Ticket(step, entry)
 
     def _open_lone(self, name: str, source: np.ndarray) -> Step:

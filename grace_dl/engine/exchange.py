@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from hashlib import blake2b
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -67,20 +67,20 @@ class Exchange:
     ) -> None:
         self.plan, self.check = plan, check
         self._router, self._name, self._make_job, self._timeout = router, name, make_job, timeout
-        self.entries: list[Any] = [None] * len(plan.specs)
+        self.entries: dict[int, Any] = {}
         self._awaited = [len(bucket.members) for bucket in plan.buckets]
         self._full: list[int] = []
         self._tasks: dict[int, Task] = {}
         self.touched_state = False
 
-    def add(self, index: int, entry: Any) -> bool:
-        """Says whether full buckets are waiting to start."""
-        if self.entries[index] is not None:
-            raise GraceError(f"{self.plan.specs[index].name!r} was sent again before its result had been received.")
-        self.entries[index] = entry
-        bucket = self.plan.bucket_of.get(index)
-        if bucket is not None:
-            self._awaited[bucket] -= 1
+    def add(self, entries: Mapping[int, Any], per_bucket: Mapping[int, int] | None = None) -> bool:
+        """Takes entries by their tensors' indices. Says whether full buckets are waiting to start."""
+        if not self.entries.keys().isdisjoint(entries):
+            name = self.plan.specs[min(self.entries.keys() & entries)].name
+            raise GraceError(f"{name!r} was sent again before its result had been received.")
+        self.entries.update(entries)
+        for bucket, count in (per_bucket or self.plan.count_by_bucket(entries)).items():
+            self._awaited[bucket] -= count
             if not self._awaited[bucket]:
                 self._full.append(bucket)
         return bool(self._full)
@@ -95,7 +95,7 @@ class Exchange:
                 return
             self._full.remove(index)
             bucket = self.plan.buckets[index]
-            job = self._make_job(bucket, [self.entries[member] for member in bucket.members])
+            job = self._make_job(bucket, list(map(self.entries.get, bucket.members)))
             self.touched_state = True
             steps = self._router.run(f"{self._name}.{index}", bucket.scheme.exchange(job), bucket.route)
             self._tasks[index] = SharedTask(f"the exchange of {bucket.specs[0].name!r}", steps, self._router.transport)
@@ -107,8 +107,8 @@ class Exchange:
         return [self._tasks[index] for index in sorted(self._tasks)]
 
     def require_complete(self) -> None:
-        missing = [spec.name for spec, entry in zip(self.plan.specs, self.entries) if entry is None]
-        if missing:
+        if len(self.entries) < len(self.plan.specs):
+            missing = [spec.name for index, spec in enumerate(self.plan.specs) if index not in self.entries]
             raise GraceError(
                 f"A result was asked for before {len(missing)} registered tensors had been sent, such as "
                 f"{missing[0]!r}. Send every one in each step, zeros where it has no gradient."

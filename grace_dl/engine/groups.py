@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from grace_dl.engine.exchange import Check, Exchange, complete
-from grace_dl.engine.framework import Tensor, warn_of_copies
+from grace_dl.engine.framework import Framework, Tensor, warn_of_copies
 from grace_dl.engine.giving_up import give_up
 from grace_dl.engine.handover import Handover
 from grace_dl.engine.pairing import Pairing
 from grace_dl.engine.plain import Plain, PlainSliced
 from grace_dl.engine.plan import Bucket, Plan, Recipe, describe_tensors
 from grace_dl.engine.routes import Router
+from grace_dl.engine.self_check import fault_of
 from grace_dl.engine.shared_memory import Extents
 from grace_dl.engine.threads import mapper
 from grace_dl.errors import GraceError
@@ -68,16 +69,26 @@ def _plain_scheme(recipe: Recipe) -> type[Plain]:
     return PlainSliced if recipe.communicator == "alltoall" else Plain
 
 
+def _device_for(group: Group, recipe: Recipe, framework: Framework, router: Router) -> Device:
+    if group.place is None or group.scattered:
+        return HOST
+    if not recipe.fused:
+        obstacle = "A compressor or memory with methods of your own is served from the CPU"
+    else:
+        obstacle = fault_of(recipe, group.place, framework.device)
+    if obstacle:
+        warn_of_copies(obstacle)
+        return HOST
+    return router.device_at(group.place, framework.device)
+
+
 class Step:
     """A group's exchange, and what it does to the grace object when it ends or fails."""
 
     def __init__(
         self, group: Group, recipe: Recipe, pairing: Pairing, router: Router, check: str, timeout: float
     ) -> None:
-        if group.place is not None and not recipe.fused:
-            warn_of_copies("A compressor or memory with methods of your own is served from the CPU")
-        on_gpu = group.place is not None and recipe.fused and not group.scattered
-        self._device = router.device_at(group.place, pairing.framework.device) if on_gpu else HOST
+        self._device = _device_for(group, recipe, pairing.framework, router)
         plan, ledger = group.plan_for(recipe, pairing, self._device), pairing.ledger
         self.group, self.timeout, self._pairing, self._transport = group, timeout, pairing, router.transport
         self.failure: BaseException | None = None
@@ -132,8 +143,7 @@ class Step:
         return Entry(entry.tensor, device.adopt(on_host(source).copy()), empty(source.shape, source.dtype))
 
     def has_taken(self, name: str) -> bool:
-        index = self.group.index.get(name)
-        return bool(self.exchange and index is not None and self.exchange.entries[index])
+        return bool(self.exchange and self.group.index.get(name) in self.exchange.entries)
 
     def sums_in_place(self, name: str) -> bool:
         """Whether a tensor that has been sent is overwritten before its result is asked for."""
@@ -238,9 +248,9 @@ class Flight:
                 "Load a checkpoint into it, or build a new one."
             )
 
-    def add(self, step: Step, index: int, entry: Entry) -> None:
+    def add(self, step: Step, entries: Mapping[int, Entry], per_bucket: Mapping[int, int] | None = None) -> None:
         assert step.exchange
-        if step.exchange.add(index, entry):
+        if step.exchange.add(entries, per_bucket):
             with self.guard():
                 step.exchange.start_what_is_ready()
 

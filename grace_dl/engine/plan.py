@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Iterable, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from grace_dl.methods.casts import Dense, dense_codec
 from grace_dl.methods.job import Spec, runs, spans_of
 from grace_dl.methods.memories import Feedback, Residual
 from grace_dl.methods.schemes.gathered import Gathered
+from grace_dl.methods.schemes.replayed import Replayed
 from grace_dl.methods.schemes.sliced import Sliced
 from grace_dl.methods.schemes.summed import Summed, SummedExactly, SummedInPlace
 
@@ -90,6 +91,14 @@ class Plan:
         self.buckets.sort(key=lambda bucket: -bucket.members[0])
         self.bucket_of = {member: index for index, bucket in enumerate(self.buckets) for member in bucket.members}
 
+    def count_by_bucket(self, indices: Iterable[int]) -> dict[int, int]:
+        """How many of these tensors each bucket holds. An empty tensor is in none."""
+        counts: dict[int, int] = {}
+        for bucket in map(self.bucket_of.get, indices):
+            if bucket is not None:
+                counts[bucket] = counts.get(bucket, 0) + 1
+        return counts
+
     def _unread(self, lane_of: dict[int, Lane]) -> Unread:
         recipe, lanes = self.recipe, [(self.specs[index].name, lane) for index, lane in lane_of.items()]
         remembers = not recipe.fused or bool(recipe.feedback and recipe.feedback.keeps)
@@ -111,6 +120,8 @@ class Plan:
                     scheme = _dense_scheme(*lane, specs)
                 else:
                     scheme = self._fused_scheme(specs) if self.recipe.fused else plain
+                if scheme.is_steady and self.device is not HOST:
+                    scheme = Replayed(scheme)
                 chosen = lane is None or type(self.recipe.codec) is Dense
                 route = self.recipe.communicator if chosen else "allreduce"
                 buckets.append(Bucket(members, specs, spans_of(specs), scheme, route))

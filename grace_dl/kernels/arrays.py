@@ -97,6 +97,10 @@ class DeviceArray:
         return download(self)
 
 
+#: Stands in a kernel's table for state that a tensor does not have.
+ABSENT = DeviceArray(None, None, 0, (0,), 0, np.dtype(np.float32))
+
+
 def on_host(array: Array) -> np.ndarray:
     """The array itself, or a copy, which waits for the device."""
     return array.to_host() if type(array) is DeviceArray else array

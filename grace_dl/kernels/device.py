@@ -39,8 +39,16 @@ class Device(ABC):
         """Copies from the host."""
 
     @abstractmethod
+    def download_joined(self, pieces: Sequence[Array]) -> np.ndarray:
+        """Joins int32 arrays on the host, waiting for the device only once."""
+
+    @abstractmethod
     def joiner(self) -> Any:
         """An object whose `join(pieces)` joins int32 arrays, from here or from the host, in a buffer that it keeps."""
+
+    def keys(self, values: list[int], request: Any) -> Any:
+        """Keys for the random generator, as the kernels take them. A recording draws its next ones by `request`."""
+        return values
 
     def follow_stream(self) -> None:  # noqa: B027
         """Makes all later work wait for what the caller's stream has been given so far."""

@@ -72,6 +72,9 @@ class Host(Device):
     def write(self, values: np.ndarray, out: np.ndarray) -> None:
         np.copyto(out, values)
 
+    def download_joined(self, pieces: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(pieces)
+
     def joiner(self) -> Joiner:
         return Joiner()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Sequence
 
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 from grace_dl.methods.base import Batch, Fields, SparseCodec, share_of
@@ -33,6 +34,10 @@ class Adaq(SparseCodec):
     def decode(self, fields: Fields, out: Batch, weight: float, add: bool) -> None:
         out.kernels.scatter(*fields[:2], out.values, weight, add)
         out.kernels.scatter(*fields[2:], out.values, weight, True)
+
+    def decode_sum(self, payloads: Sequence[Fields], out: Batch, weight: float) -> None:
+        fields = [field for payload in payloads for field in payload]
+        out.kernels.scatter_rising(fields[::2], fields[1::2], out.values, weight)
 
     def positions(self, fields: Fields, batch: Batch) -> Fields:
         return fields[1::2]

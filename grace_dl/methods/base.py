@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     def kernels(self) -> Any:
         return self.job.kernels
 
-    def keys(self, shared: bool = False) -> list[int]:
+    def keys(self, shared: bool = False) -> Sequence[int]:
         return self.job.keys(self.span, shared, self.part)
 
     def compensate_now(self) -> bool:
@@ -53,6 +53,9 @@ class Batch(NamedTuple):
 
 class Scheme(ABC):
     """How one bucket is exchanged. It lives as long as the plan, and so do its buffers."""
+
+    #: Which kernels it starts, and on what, follows from where the job's arrays lie, and never from their values.
+    is_steady = False
 
     @abstractmethod
     def exchange(self, job: Job) -> Rounds:
@@ -97,6 +100,11 @@ class Codec(Configured, ABC):
     @abstractmethod
     def decode(self, fields: Fields, out: Batch, weight: float, add: bool) -> None:
         """Writes, or adds, `weight` times what one rank's payload stands for."""
+
+    def decode_sum(self, payloads: Sequence[Fields], out: Batch, weight: float) -> None:
+        """Writes `weight` times the sum of what the ranks' payloads stand for, added in rank order."""
+        for rank, fields in enumerate(payloads):
+            self.decode(fields, out, weight, rank > 0)
 
     def prepare(self, batch: Batch) -> Arrays:
         """What to encode in place of the compensated gradients. Updates the peaks if that is something else."""

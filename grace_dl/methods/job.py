@@ -127,12 +127,13 @@ class Job:
             found.append(array.ravel())
         return found
 
-    def keys(self, span: slice, shared: bool = False, part: int = 0) -> list[int]:
+    def keys(self, span: slice, shared: bool = False, part: int = 0) -> Sequence[int]:
         """Each tensor's key for the random generator. A `shared` key is the same on every rank."""
         rank = -1 if shared else self.rank
         counters = zip(self.specs[span], self.steps[span])
         packed = [struct.pack("<Qqqqq", self.seed, step, spec.place, rank, part) for spec, step in counters]
-        return [int.from_bytes(blake2b(each, digest_size=8).digest(), "little") >> 1 for each in packed]
+        keys = [int.from_bytes(blake2b(each, digest_size=8).digest(), "little") >> 1 for each in packed]
+        return self.device.keys(keys, (span, shared, part))
 
     def spoil(self, *peaks: Array) -> None:
         """Makes NaN the result, and resets the state, of each tensor whose entry in any of `peaks` is not finite."""

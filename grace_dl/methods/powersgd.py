@@ -65,9 +65,9 @@ class PowerSGD(Codec):
         weights = [1 / (batch.job.world * room) for room in _headroom(p, self.rank)]
         batch.kernels.project_columns(batch.values, p, self.rank, q, weights)
 
-    def keep(self, job: Job, span: slice, q: Arrays) -> None:
-        # A Q of zeros is drawn anew.
-        job.kernels.add_scaled(q, self._kept_q(job, span), float(self.use_memory), False)
+    def keep(self, job: Job, span: slice, q: Arrays, peaks: Arrays) -> None:
+        """Sets a peak that is finite if all of Q is. A Q that is kept as zeros is drawn anew."""
+        job.kernels.compensate(q, self._kept_q(job, span), 0.0, float(self.use_memory), peaks)
 
     def expand(self, fields: Fields, out: Batch, weight: float, residuals: Arrays | np.ndarray = _NOTHING) -> None:
         room = _headroom(fields[0], self.rank)
@@ -77,7 +77,7 @@ class PowerSGD(Codec):
     def encode(self, batch: Batch, fields: Fields) -> None:
         self.find_p(batch, fields[0])
         self.find_q(batch, *fields)
-        self.keep(batch.job, batch.span, fields[1])
+        self.keep(batch.job, batch.span, fields[1], batch.kernels.scratch("peaks of q", [1] * len(batch.values)))
 
     def decode(self, fields: Fields, out: Batch, weight: float, add: bool) -> None:
         product = out.job.scratch("product", out.values)
@@ -86,6 +86,8 @@ class PowerSGD(Codec):
 
 
 class TwoSums(Scheme):
+    is_steady = True
+
     def __init__(self, codec: PowerSGD, memory: Feedback, specs: Sequence[Spec]) -> None:
         self._codec, self._memory = codec, memory
         self._p_lengths, self._q_lengths = zip(*(codec.lengths(spec.shape, spec.size) for spec in specs))
@@ -106,9 +108,8 @@ class TwoSums(Scheme):
         def decode(span: slice, outputs: Arrays) -> None:
             residuals = job.kept("residuals", span) if memory.keeps else _NOTHING
             codec.expand([p[span], q[span]], Batch(job, span, outputs), job.scale, residuals)
-            codec.keep(job, span, q[span])
             # A non-finite value on any rank has reached Q by now.
-            job.kernels.find_peak(q[span], self._peaks[span])
+            codec.keep(job, span, q[span], self._peaks[span])
 
         p, q = split(self._p, self._p_lengths), split(self._q, self._q_lengths)
         job.each_span(lambda span: codec.find_p(compensated(span), p[span]))

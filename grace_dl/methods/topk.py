@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Sequence
 
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 from grace_dl.methods.base import Batch, Fields, SparseCodec, share_of
@@ -19,6 +20,9 @@ class Entries(SparseCodec):
 
     def decode(self, fields: Fields, out: Batch, weight: float, add: bool) -> None:
         out.kernels.scatter(*fields, out.values, weight, add)
+
+    def decode_sum(self, payloads: Sequence[Fields], out: Batch, weight: float) -> None:
+        out.kernels.scatter_rising(*zip(*payloads), out.values, weight)
 
     def positions(self, fields: Fields, batch: Batch) -> Fields:
         return fields[1:]

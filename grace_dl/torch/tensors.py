@@ -27,6 +27,10 @@ def gpu_of(tensor: torch.Tensor) -> torch.device | None:
     return tensor.device if tensor.is_cuda else None
 
 
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and getattr(torch.cuda, "is_current_stream_capturing", bool)()
+
+
 def _dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).rpartition(".")[2]
 
@@ -75,6 +79,11 @@ class TorchTensors(Framework):
     def locate(self, tensor: torch.Tensor) -> Array:
         # A subclass, such as DTensor, may have no memory of its own, and a kernel would not notice.
         place = gpu_of(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
+        if place is not None and _is_capturing():
+            raise GraceError(
+                "A CUDA graph is being captured, and it would freeze what is new in each step, such as random "
+                "positions. Capture the model alone, as torch.cuda.make_graphed_callables does before DDP wraps it."
+            )
         obstacle = "" if place is None else cuda.obstacle(place)
         if place is not None and not obstacle and tensor.dtype in ARRAY_TYPES:
             if tensor.layout is not torch.strided or _is_negated(tensor) or tensor.is_nested:

@@ -32,6 +32,7 @@ def load_stub():
     called = set(re.findall(r"\b(cu[A-Z]\w+)\(", callers))
     source += "".join(f"int {name}() {{ return 0; }}\n" for name in called if f"{name}(" not in source)
     subprocess.run([*"cc -shared -fPIC -Wl,-soname,libcuda.so.1 -xc - -o".split(), library], input=source.encode())
+    os.symlink(library, f"{FOLDER.name}/libcuda.so")  # For Triton 3.5.
     os.environ["TRITON_LIBCUDA_PATH"] = FOLDER.name
     return ctypes.CDLL(library)
 
@@ -63,6 +64,7 @@ def facts_of(kernel, place):
         "target": re.search(r"\.target (\w+)", compiled.asm["ptx"])[1],
         "assumptions": [*compiled.src.constants, *filter(None, compiled.src.attrs.values())],
         "inexact": sorted(set(re.findall(INEXACT, compiled.asm["ptx"]))),
+        "vectorised": set(re.findall(r"\b(ld|st)\.global\.v4\.", compiled.asm["ptx"])),
         "stack_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
     }
 

@@ -4,6 +4,7 @@ import io
 import itertools
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -236,3 +237,24 @@ def test_a_damaged_position_gives_nan_and_stays_inside_its_tensor():
     values, positions, out = map(gpu.adopt, (np.float32([1, 2, 3]), np.int32([2, 7, -1]), np.ones(4, np.float32)))
     gpu.kernels.scatter([values], [positions], [out], 1.0, False)
     assert str(out.to_host().tolist()) == "[nan, 0.0, 1.0, 0.0]"
+
+
+@pytest.mark.parametrize("damaged", [[2, 20000], [-1, 2], [17000, 2]], ids=["too high", "negative", "falling"])
+def test_a_damaged_position_among_several_ranks_gives_nan(damaged):
+    from grace_dl.kernels.cuda.gpu import Gpu
+
+    gpu = Gpu(FIRST)
+    values, out = [gpu.adopt(np.float32([1, 2]))], gpu.empty((20000,), np.float32)
+    gpu.kernels.scatter_rising([values] * 2, [[gpu.adopt(np.int32(each))] for each in ([0, 5], damaged)], [out], 1.0)
+    assert np.isnan(out.to_host()).any()
+
+
+def test_capturing_a_cuda_graph_is_refused_and_loses_nothing():
+    grace, twin, named = alone(), alone(), gradients(1, ON_GPU)
+    assert take_step(grace, 0, ON_GPU) == take_step(twin, 0, ON_CPU)
+    stand_in = mock.patch.multiple(torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True)
+    with pytest.raises(GraceError, match="CUDA graph is being captured"):
+        with torch.cuda.graph(torch.cuda.CUDAGraph()) if REAL else stand_in:
+            named[0][1].clone()
+            grace.send_step(named[0][1], "a")
+    assert take_step(grace, 1, ON_GPU) == take_step(twin, 1, ON_CPU)

@@ -83,3 +83,20 @@ def test_a_tensor_of_more_blocks_than_one_pass_adds_up():
     gpu.kernels.square_norm([there], [total])
     np.testing.assert_array_equal(chosen.to_host()[:count], np.flatnonzero(abs(values) >= 2))
     np.testing.assert_allclose(total.to_host(), np.square(values, dtype=float).sum(), rtol=1e-12)
+
+
+def test_the_entries_of_many_ranks_are_added_in_rank_order():
+    """More lists than a program searches at once, on more values than one program takes."""
+    from grace_dl.kernels.cuda.gpu import Gpu
+
+    gpu, generator, sizes = Gpu(FIRST), np.random.default_rng(0), [40000, 0, 3]
+    counts = [[1500 if rank == 2 else rank, 0, rank % 4] for rank in range(35)]
+    positions = [[np.sort(generator.choice(*each, False)).astype("i") for each in zip(sizes, own)] for own in counts]
+    values = [[generator.standard_normal(count, np.float32) for count in own] for own in counts]
+    expected = [np.empty(size, np.float32) for size in sizes]
+    found = [gpu.empty((size,), np.float32) for size in sizes]
+    cpu.scatter_rising(values, positions, expected, 0.3)
+    gpu.kernels.scatter_rising(
+        *([list(map(gpu.adopt, own)) for own in lists] for lists in (values, positions)), found, 0.3
+    )
+    assert [each.to_host().tobytes() for each in found] == [each.tobytes() for each in expected]

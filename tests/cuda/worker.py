@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -26,10 +27,13 @@ from support.reference import Simulation, assert_matches
 
 from grace_dl.kernels.cuda.launcher import Launcher  # isort: skip
 
+warnings.filterwarnings("error", ".*gradients are copied from the GPU")
 hvd.init()
 me = Rank(hvd.rank(), hvd.size(), None)
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=me.rank, world_size=me.world)
 NAMES = ["conv", "bias"]
+#: DDP regroups its buckets in the second, the third is recorded, and the others are replayed.
+STEPS = 5
 if not REAL:
     tensors.gpu_of = lambda tensor: FIRST
 
@@ -66,7 +70,7 @@ def train(wrap, spec):
     layers, method = Model(), spec.split(",")[0]
     model, optimizer = wrap(layers, f"{spec},bucket_mb=0.002")
     simulations = [Simulation(method, place, 0, "alltoall" in spec) for place in range(len(NAMES))]
-    for step in range(2):
+    for step in range(STEPS):
         optimizer.zero_grad()
         with counted(torch_arrays, "download") as downloads, counted(Launcher, "empty") as allocations:
             model([me.gradients(step)[name].to(FIRST) for name in NAMES]).backward()
@@ -92,13 +96,14 @@ def as_on_horovod_with_nccl(spec):
 
 
 def runs_ahead_of_the_gpu():
-    model, _ = on_ddp("nccl", Model(), "topk:0.01")
+    model, optimizer = on_ddp("nccl", Model(), "topk:0.01")
     gradients = [me.gradients(0)[name].to(FIRST) for name in NAMES]
-    for _ in range(3):
+    for _ in range(STEPS):
         loss = model(gradients)
         torch.cuda.synchronize()
-        torch.cuda._sleep(4 * 10**9)
+        torch.cuda._sleep(2 * 10**9)
         loss.backward()
+        optimizer.step()
     return not torch.cuda.current_stream().query()
 
 

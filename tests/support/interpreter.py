@@ -21,12 +21,15 @@ import triton.language as tl  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
 from grace_dl.kernels.arrays import DeviceArray  # noqa: E402
-from grace_dl.kernels.cuda import launcher  # noqa: E402
+from grace_dl.kernels.cuda import jit, launcher, recording  # noqa: E402
 
 _builder, _run, _empty = interpreter.interpreter_builder, launcher.Launcher.run, launcher.Launcher.empty
 #: Ranks may be threads, and the interpreter's state is global.
 _one_at_a_time = threading.Lock()
 _allowed = {}
+_finish, _replay = recording.Recording.finish, recording.Recording.replay
+#: The bounds of the launches that this thread is about to start, and where their tables lie.
+_next = threading.local()
 
 
 class _Regions:
@@ -53,14 +56,27 @@ def _bounds(array):
     return array.address, array.address + (last + 1 if array.strides else array.size) * array.dtype.itemsize
 
 
-def _checked_run(self, kernel, programs, *arguments):
+def _bounds_of(kernel, arguments):
+    """What a launch may write, and what it may read apart from its tables."""
     arrays = [each for argument in arguments for each in (argument if type(argument) is list else [argument])]
     bounds = [_bounds(each) for each in arrays if type(each) is DeviceArray]
     offsets = dict(zip(kernel.arg_names, arguments)).get("offsets", (0,))
-    messages = [(start + offset, end + offset) for start, end in bounds for offset in offsets]
-    with _one_at_a_time:
-        _allowed.update(write=_Regions(bounds), read=lambda: _Regions([*messages, _bounds(self._arena)]))
-        _run(self, kernel, programs, *arguments)
+    return bounds, [(start + offset, end + offset) for start, end in bounds for offset in offsets]
+
+
+def _checked_run(self, kernel, programs, *arguments):
+    _next.launches, _next.tables = iter([_bounds_of(kernel, arguments)]), lambda: self._arena
+    _run(self, kernel, programs, *arguments)
+
+
+def _checked_finish(self, borrowed):
+    self.bounds = [[each and _bounds_of(each.kernel, each.arguments) for each in log] for log in self._logs]
+    return _finish(self, borrowed)
+
+
+def _checked_replay(self, stretch):
+    _next.launches, _next.tables = iter(self.bounds[stretch]), lambda: self._tables
+    _replay(self, stretch)
 
 
 def _guard(name, access, mask_at):
@@ -103,9 +119,10 @@ def _typed(value, kind):
 
 
 def _start(kernel, programs, arguments, place):
-    _allowed["read"] = _allowed["read"]()
-    _builder.set_grid_dim(programs, 1, 1)
-    with np.errstate(all="ignore"):
+    written, read = next(_next.launches)
+    with _one_at_a_time, np.errstate(all="ignore"):
+        _allowed.update(write=_Regions(written), read=_Regions([*read, _bounds(_next.tables())]))
+        _builder.set_grid_dim(programs, 1, 1)
         typed = [_typed(value, kind) for value, kind in zip(arguments, _types(kernel), strict=True)]
         for program in [*range(1, programs, 2), *reversed(range(0, programs, 2))]:
             _builder.set_grid_idx(program, 0, 0)
@@ -113,7 +130,7 @@ def _start(kernel, programs, arguments, place):
 
 
 # The interpreter patches the language anew at each call of a helper, which takes most of its time. Once will do.
-interpreter._patch_lang(launcher.scan.fn)
+interpreter._patch_lang(jit.block_at.fn)
 interpreter._patch_lang(tl.standard.sum.fn)
 interpreter._patch_lang = lambda function: None
 interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
@@ -123,3 +140,4 @@ _guard("create_masked_load", "read", 1)
 _guard("create_masked_store", "write", 2)
 _guard("create_atomic_rmw", "write", 3)
 launcher.start, launcher.Launcher.run, launcher.Launcher.empty = _start, _checked_run, _rubbish
+recording.Recording.finish, recording.Recording.replay = _checked_finish, _checked_replay

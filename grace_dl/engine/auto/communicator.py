@@ -100,6 +100,9 @@ class Auto(Bucketed):
         with self._watch():
             return super().send_step(self._outgoing(name, tensor), name)
 
+    def send_again(self, parcel: Any) -> tuple[Any, Any] | None:
+        return super().send_again(parcel) if self._has_nothing_to_do() else None
+
     def receive_step(self, handles: Any, ctx: Any) -> Tensor:
         if self._has_nothing_to_do() or not self._flight.steps:
             return super().receive_step(handles, ctx)

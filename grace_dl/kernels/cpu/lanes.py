@@ -120,9 +120,7 @@ _define([max], _choice(">"))
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return Lanes(unliteral(value))(value), lambda context, builder, _, arguments: emit_splat(
-        builder, arguments[0]
-    )
+    return Lanes(unliteral(value))(value), lambda context, builder, _, arguments: emit_splat(builder, arguments[0])
 
 
 @intrinsic

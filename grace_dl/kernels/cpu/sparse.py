@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -314,6 +314,12 @@ def scatter(values: Array, positions: Array, out: Array, weight: float, add: boo
         _look_ahead(out, positions, index)
         position = _checked(positions[np.uint64(index)], out)
         out[position] = saturate(out[position] + factor * values[np.uint64(index * stride)])
+
+
+def scatter_rising(values: Sequence[Arrays], positions: Sequence[Arrays], out: Arrays, weight: float) -> None:
+    """Writes the sum of several payloads, in each of which a tensor's positions rise."""
+    for index, entries in enumerate(zip(values, positions)):
+        scatter(*entries, out, weight, index > 0)
 
 
 @kernel

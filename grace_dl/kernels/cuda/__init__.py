@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON = (3, 5)
 
 
 @lru_cache(maxsize=None)

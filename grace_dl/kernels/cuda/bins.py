@@ -15,20 +15,26 @@ from grace_dl.kernels.cuda.jit import (
     address,
     bits_of,
     block_of,
+    divide,
     floats,
     kernel,
-    lanes_of,
     length,
+    load_block,
     magnitude_bits,
     saturate,
     so_far,
+    store_block,
 )
 from grace_dl.kernels.cuda.launcher import Launcher
 from grace_dl.kernels.cuda.packing import load_codes, ranks_at, store_codes
+from grace_dl.kernels.cuda.tables import grid_over
 from grace_dl.kernels.dtypes import WIDEST_PAIRED
 
 _SMALLEST_SAMPLE = 8192
 _SAMPLES_A_BIN = 128
+#: Atomic sums onto one address queue up. So a tensor has about so many tallies: its bins, in several copies.
+_TALLIES = 4096
+_BINS_AT_ONCE, _COPIES_AT_ONCE = tl.constexpr(64), tl.constexpr(32)
 _WIDEST_PAIRED = tl.constexpr(WIDEST_PAIRED)
 
 
@@ -46,9 +52,8 @@ def _edges_below(values: tl.tensor, edges: Floats, count: tl.tensor, width: tl.t
 @kernel
 def _bin_by_table(grid: Table, sources: Table, peaks: Table, edges: Floats, words: Table) -> None:
     tensor, start, size = block_of(grid)
-    at = start + tl.arange(0, BLOCK)
-    values, peak = tl.load(floats(sources, tensor) + at, at < size, 0.0), tl.load(floats(peaks, tensor))
-    codes = _edges_below(tl.div_rn(tl.abs(values), tl.where(peak > 0, peak, 1.0)), edges, 127, 7)
+    values, peak = load_block(floats(sources, tensor), start, size), tl.load(floats(peaks, tensor))
+    codes = _edges_below(divide(tl.abs(values), tl.where(peak > 0, peak, 1.0)), edges, 127, 7)
     store_codes(words, tensor, tl.full([], 8, tl.int32), start, size, codes | ((bits_of(values) >> 24) & 0x80))
 
 
@@ -113,14 +118,15 @@ def _bin_by_edges(
     width: tl.int32,
     words: Table,
     tallies: Table,
+    copies: tl.int32,
 ) -> None:
     tensor, start, size = block_of(grid)
     at, own = start + tl.arange(0, BLOCK), edges + tensor * bins
-    values = tl.load(floats(sources, tensor) + at, at < size, 0.0)
+    values = load_block(floats(sources, tensor), start, size)
     codes = tl.where(at < size, _edges_below(values, own, bins - 1, width), 0)
     # In fixed point, so that the order of the atomic sums does not matter.
     scale = _steps_per_unit(codes, own, bins, tl.load(floats(peaks, tensor)), tl.load(digits + tensor))
-    tally = tallies + 2 * (tensor * bins + codes)
+    tally = tallies + 2 * ((tensor * copies + tl.program_id(0) % copies) * bins + codes)
     tl.atomic_add(tally, (values.to(tl.float64) * scale).to(tl.int64), at < size, sem="relaxed")
     tl.atomic_add(tally + 1, 1, at < size, sem="relaxed")
     if width > _WIDEST_PAIRED:
@@ -131,25 +137,38 @@ def _bin_by_edges(
 
 
 @kernel
-def _bin_means(grid: Table, tallies: Table, edges: Floats, peaks: Table, digits: Table, means: Table) -> None:
-    tensor, codes, inside = lanes_of(grid)
-    bins, peak = length(means, tensor), tl.load(floats(peaks, tensor))
-    tally = tallies + 2 * (tensor * bins + codes)
+def _bin_means(
+    grid: Table, tallies: Table, copies: tl.int32, edges: Floats, peaks: Table, digits: Table, means: Table
+) -> None:
+    """Leaves the tallies at zero."""
+    tensor, start, bins = block_of(grid)
+    codes, peak = start + tl.arange(0, _BINS_AT_ONCE), tl.load(floats(peaks, tensor))
+    total, members = tl.zeros([_BINS_AT_ONCE], tl.int64), tl.zeros([_BINS_AT_ONCE], tl.int64)
+    for first in range(0, copies, _COPIES_AT_ONCE):
+        copy = (first + tl.arange(0, _COPIES_AT_ONCE))[:, None]
+        tally = tallies + 2 * ((tensor * copies + copy) * bins + codes[None, :])
+        inside = (copy < copies) & (codes < bins)[None, :]
+        total += tl.sum(tl.load(tally, inside, 0), 0)
+        members += tl.sum(tl.load(tally + 1, inside, 0), 0)
+        tl.debug_barrier()
+        tl.store(tally, 0, inside)
+        tl.store(tally + 1, 0, inside)
     scale = _steps_per_unit(codes, edges + tensor * bins, bins, peak, tl.load(digits + tensor))
-    total, members = tl.load(tally, inside, 0).to(tl.float64), tl.maximum(tl.load(tally + 1, inside, 0), 1)
-    tl.store(floats(means, tensor) + codes, saturate(total / scale / members.to(tl.float64)), inside)
+    found = total.to(tl.float64) / scale / tl.maximum(members, 1).to(tl.float64)
+    tl.store(floats(means, tensor) + codes, saturate(found), codes < bins)
 
 
 def bin_by_quantiles(gpu: Launcher, values: Arrays, width: int, words: Arrays, means: Arrays) -> None:
     bins, count = len(means[0]), len(values)
     samples = gpu.scratch("sample", [min(each.size, max(_SMALLEST_SAMPLE, _SAMPLES_A_BIN * bins)) for each in values])
     (edges,), peaks = gpu.scratch("edges", [count * bins]), gpu.scratch("bounds", [1] * count)
-    tallies = gpu.cleared(*gpu.scratch("tallies", [2 * count * bins], np.int64))
+    copies = max(_TALLIES // bins, 1)
+    tallies = gpu.zeroed("tallies", 2 * count * copies * bins, np.int64)
     digits = tuple(62 - each.size.bit_length() for each in values)
     find_peak(gpu, values, peaks)
     gpu.run(_find_edges, count, values, samples, bins, edges)
-    gpu.over(_bin_by_edges, values, values, edges, bins, peaks, digits, width, words, tallies)
-    gpu.over(_bin_means, means, tallies, edges, peaks, digits, means)
+    gpu.over(_bin_by_edges, values, values, edges, bins, peaks, digits, width, words, tallies, copies)
+    gpu.over(_bin_means, grid_over(means, _BINS_AT_ONCE.value), tallies, copies, edges, peaks, digits, means)
 
 
 @kernel
@@ -167,18 +186,21 @@ def _decode_bins(
     offsets: Table,
     ranks: tl.int32,
 ) -> None:
-    tensor, at, inside = lanes_of(grid)
-    out, paired = floats(outs, tensor) + at, (width <= _WIDEST_PAIRED).to(tl.int32)
-    shifts, total = (at & paired) * width, so_far(out, inside, add)
+    tensor, start, size = block_of(grid)
+    out = floats(outs, tensor)
+    total = so_far(out, start, size, add)
     for rank in range(ranks):
         offset = tl.load(offsets + rank)
-        packed = load_codes(words, tensor, offset, width << paired, at >> paired, inside)
-        codes = (packed >> shifts) & ((1 << width) - 1)
+        if width > _WIDEST_PAIRED:
+            codes = load_codes(words, tensor, offset, width, start, size)
+        else:
+            pairs = load_codes(words, tensor, offset, 2 * width, start // 2, size - size // 2, BLOCK // 2)
+            codes = tl.interleave(pairs & ((1 << width) - 1), pairs >> width)
         table = (address(tables, tensor) + offset * table_is_sent).to(Floats)
         scale = tl.load((address(scales, tensor) + offset * scale_is_sent).to(Floats)).to(tl.float64)
         entries = tl.load(table + codes, codes < length(tables, tensor), 0.0)
         total = saturate(total + saturate(entries * saturate(weight * scale)))
-    tl.store(out, total, inside)
+    store_block(out, start, size, total)
 
 
 def decode_bins(

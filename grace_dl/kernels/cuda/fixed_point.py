@@ -10,7 +10,6 @@ from grace_dl.kernels.cuda.dense import Arrays
 from grace_dl.kernels.cuda.jit import (
     BLOCK,
     NAN_BITS,
-    SLOTS,
     Ints,
     Table,
     address,
@@ -19,16 +18,17 @@ from grace_dl.kernels.cuda.jit import (
     float_of,
     floats,
     kernel,
-    lanes_of,
     length,
+    load_block,
     magnitude_bits,
-    own_slots,
     saturate,
     so_far,
+    store_block,
 )
-from grace_dl.kernels.cuda.launcher import Grid, Launcher, float_bits, grid_over
+from grace_dl.kernels.cuda.launcher import Launcher
 from grace_dl.kernels.cuda.packing import load_codes, store_codes
-from grace_dl.kernels.dtypes import INT32
+from grace_dl.kernels.cuda.reductions import SLOTS, arrives_last, own_slots, scan
+from grace_dl.kernels.cuda.tables import Grid, float_bits, grid_over
 
 _BYTE, _SHORT, _FLOAT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 #: Adding and subtracting it rounds to a whole number, and halves to an even one.
@@ -40,38 +40,39 @@ def _classify(
     grid: Table, sources: Table, bound: tl.int32, byte_reach: tl.int32, short_reach: tl.int32, classes: Table
 ) -> None:
     tensor, start, size = block_of(grid)
-    at = start + tl.arange(0, BLOCK)
-    bits = magnitude_bits(tl.load(floats(sources, tensor) + at, at < size, 0.0))
+    bits = magnitude_bits(load_block(floats(sources, tensor), start, size))
     low = (bits >= bound) ^ (bits >= byte_reach) ^ (bits >= short_reach)
     codes = low.to(tl.int32) | ((bits >= byte_reach).to(tl.int32) << 1)
     store_codes(classes, tensor, tl.full([], 2, tl.int32), start, size, codes)
 
 
 @triton.jit
-def _marks(classes: Table, tensor: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tuple:
+def _marks(classes: Table, tensor: tl.tensor, start: tl.tensor, size: tl.tensor) -> tuple:
     """The classes, and for each a one in the 16 bits that count its kind."""
-    codes = load_codes(classes, tensor, 0, tl.full([], 2, tl.int32), at, inside)
+    codes = load_codes(classes, tensor, 0, tl.full([], 2, tl.int32), start, size)
     return codes, tl.where(codes != 0, tl.full([BLOCK], 1, tl.int64) << (16 * codes), 0)
 
 
 @kernel
-def _count(grid: Table, classes: Table, counts: Ints) -> None:
-    tensor, at, inside = lanes_of(grid)
-    _, marks = _marks(classes, tensor, at, inside)
+def _count(grid: Table, classes: Table, counters: Ints, counts: Ints, before: Ints, totals: Ints) -> None:
+    tensor, start, size = block_of(grid)
+    _, marks = _marks(classes, tensor, start, size)
     kinds = tl.arange(0, SLOTS)
     tl.store(own_slots(counts) + kinds, ((tl.sum(marks) >> (16 * kinds)) & 0xFFFF).to(tl.int32))
+    if arrives_last(counters, tensor, size):
+        scan(counts, before, totals, tensor, start, size)
 
 
 def _scan(gpu: Launcher, grid: Grid, classes: Arrays) -> tuple:
-    counts = gpu.slots("counts", grid.programs, INT32)
-    gpu.over(_count, grid, classes, counts)
-    return gpu.scan(counts, grid)
+    counts, before, totals = gpu.room_to_scan(grid)
+    gpu.over(_count, grid, classes, gpu.counters(grid.tensors), counts, before, totals)
+    return before, totals
 
 
 @triton.jit
-def _places(classes: Table, tensor: tl.tensor, at: tl.tensor, inside: tl.tensor, before: Ints) -> tuple:
+def _places(classes: Table, tensor: tl.tensor, start: tl.tensor, size: tl.tensor, before: Ints) -> tuple:
     """Each value's class, and its index in that class's stream."""
-    codes, marks = _marks(classes, tensor, at, inside)
+    codes, marks = _marks(classes, tensor, start, size)
     return codes, tl.load(own_slots(before) + codes) + (((tl.cumsum(marks, 0) - marks) >> (16 * codes)) & 0xFFFF)
 
 
@@ -93,9 +94,9 @@ def _encode(
     twos: Table,
     fours: Table,
 ) -> None:
-    tensor, at, inside = lanes_of(grid)
-    values = tl.load(floats(sources, tensor) + at, inside, 0.0)
-    codes, places = _places(classes, tensor, at, inside, before)
+    tensor, start, size = block_of(grid)
+    values = load_block(floats(sources, tensor), start, size)
+    codes, places = _places(classes, tensor, start, size, before)
     octets = address(ones, tensor).to(tl.pointer_type(tl.int8))
     shorts = address(twos, tensor).to(tl.pointer_type(tl.int16))
     tl.store(octets + places, _steps(values, per_coarse, 127.0).to(tl.int8), codes == _BYTE)
@@ -103,8 +104,9 @@ def _encode(
     tl.store(floats(fours, tensor) + places, values, codes == _FLOAT)
     # The first block fills up the streams' last words.
     octet_count, short_count = tl.load(totals + SLOTS * tensor + _BYTE), tl.load(totals + SLOTS * tensor + _SHORT)
-    tl.store(octets + octet_count + at, 0, at < (-octet_count & 3))
-    tl.store(shorts + short_count + at, 0, at < (short_count & 1))
+    spare = tl.arange(0, 4)
+    tl.store(octets + octet_count + spare, 0, (start == 0) & (spare < (-octet_count & 3)))
+    tl.store(shorts + short_count + spare, 0, (start == 0) & (spare < (short_count & 1)))
 
 
 def encode_fixed_point(
@@ -141,8 +143,8 @@ def _decode(
     weight: tl.float32,
     add: tl.int32,
 ) -> None:
-    tensor, at, inside = lanes_of(grid)
-    codes, places = _places(classes, tensor, at, inside, before)
+    tensor, start, size = block_of(grid)
+    codes, places = _places(classes, tensor, start, size, before)
     is_byte = (codes == _BYTE) & (places < 4 * length(ones, tensor))
     is_short = (codes == _SHORT) & (places < 2 * length(twos, tensor))
     is_float = (codes == _FLOAT) & (places < length(fours, tensor))
@@ -150,8 +152,8 @@ def _decode(
     values += tl.load(address(twos, tensor).to(tl.pointer_type(tl.int16)) + places, is_short, 0).to(tl.float32) * fine
     values += tl.load(floats(fours, tensor) + places, is_float, 0.0) * weight
     values = tl.where((codes == 0) | is_byte | is_short | is_float, values, float_of(tl.full([], NAN_BITS, tl.int32)))
-    out = floats(outs, tensor) + at
-    tl.store(out, saturate(so_far(out, inside, add) + values), inside)
+    out = floats(outs, tensor)
+    store_block(out, start, size, saturate(so_far(out, start, size, add) + values))
 
 
 def decode_fixed_point(

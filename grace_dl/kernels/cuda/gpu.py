@@ -9,29 +9,31 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 import torch
+import triton
 
 from grace_dl.kernels import cpu
-from grace_dl.kernels.arrays import Array, DeviceArray, on_host, place_of, split
+from grace_dl.kernels.arrays import ABSENT, Array, DeviceArray, on_host, place_of, split
 from grace_dl.kernels.cuda import bins, dense, fixed_point, levels, low_rank, moves, select, signs, sparse
 from grace_dl.kernels.cuda.elements import KINDS, forms_of
 from grace_dl.kernels.cuda.launcher import Launcher
+from grace_dl.kernels.cuda.recording import Recording
+from grace_dl.kernels.cuda.tables import Keys
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 
 _MODULES = (bins, dense, fixed_point, levels, low_rank, select, signs, sparse, Launcher)
 _KERNELS = {name: vars(module)[name] for module in _MODULES for name in cpu.__all__ if name in vars(module)}
-_ABSENT = DeviceArray(None, None, 0, (0,), 0, FLOAT32)
 
 
 class _Joiner:
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._buffer = launcher, _ABSENT
+        self._launcher, self._buffer = launcher, ABSENT
 
     def join(self, pieces: Sequence[Array]) -> DeviceArray:
         """Valid until the next call."""
         lengths = [piece.size for piece in pieces]
         total = sum(lengths)
-        if self._buffer is _ABSENT or not total <= self._buffer.size <= 4 * total:
+        if self._buffer is ABSENT or not total <= self._buffer.size <= 4 * total:
             self._buffer = self._launcher.empty((total + total // 8,), INT32)
         joined, sources, targets = self._buffer[:total], [], []
         for piece, part in zip(pieces, split(joined, lengths)):
@@ -46,16 +48,21 @@ class _Joiner:
 
 class Gpu(Device):
     span_values = math.inf
+    out_of_memory = torch.cuda.OutOfMemoryError
 
     def __init__(self, place: torch.device) -> None:
         self.place, self._launcher = place, Launcher(place)
         self.kernels = SimpleNamespace(**{name: partial(each, self._launcher) for name, each in _KERNELS.items()})
 
+    def describe(self) -> str:
+        name = torch.cuda.get_device_name(self.place) if self.place.type == "cuda" else self.place
+        return f"{name} with torch {torch.__version__} and Triton {triton.__version__}"
+
     def empty(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         return self._launcher.empty(shape, dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
-        return self._launcher.cleared(self.empty(shape, dtype))
+        return self._launcher.zeros(shape, dtype)
 
     def room(self, name: str, length: int, dtype: Any) -> DeviceArray:
         return self._launcher.scratch(name, [length], dtype)[0]
@@ -74,8 +81,22 @@ class Gpu(Device):
         """Between contiguous arrays of four-byte types."""
         self._launcher.over(moves.copy, sources, sources, targets)
 
+    def download_joined(self, pieces: Sequence[DeviceArray]) -> np.ndarray:
+        lengths = [piece.size for piece in pieces]
+        joined = self.room("to download", sum(lengths), INT32)
+        self.copy(list(pieces), split(joined, lengths))
+        return joined.to_host()
+
     def joiner(self) -> _Joiner:
         return _Joiner(self._launcher)
+
+    def keys(self, values: list[int], request: Any) -> Keys:
+        keys = Keys(values)
+        keys.request = request
+        return keys
+
+    def new_recording(self) -> Recording:
+        return Recording(self._launcher)
 
     def follow_stream(self) -> None:
         self._launcher.follow_stream()
@@ -109,6 +130,6 @@ class Gpu(Device):
         names: Sequence[str],
         stores: Sequence[Mapping[str, Any]],
     ) -> None:
-        states = [store.get(name, _ABSENT) for store in stores for name in names]
+        states = [store.get(name, ABSENT) for store in stores for name in names]
         results = list(targets), forms_of(targets)
         self._launcher.run(moves.spoil, len(targets), list(peaks), len(peaks), *results, states, len(stores))

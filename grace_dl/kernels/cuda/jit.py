@@ -1,7 +1,7 @@
 """How a function becomes a kernel, and the helpers that all kernels share.
 
 A table of arrays holds an address and a length for each. A grid's table holds, for each program, its tensor, the index
-at which its block starts, and the tensor's length. No kernel adds floats atomically, so every run gives the same bits.
+at which its block starts, and the tensor's length. Every tensor has at least one program, even if it is empty.
 """
 
 import inspect
@@ -12,14 +12,14 @@ import triton.language as tl
 
 #: A program's share of a tensor. Counts within a block must fit 16 bits.
 BLOCK = tl.constexpr(4096)
-#: Each program has so many slots for its partial sums or counts.
-SLOTS = tl.constexpr(4)
 LARGEST = tl.constexpr((2 - 2.0**-23) * 2.0**127)
 MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
+SIGN_BIT = tl.constexpr(-(1 << 31))
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
 #: A fused multiply-add would round otherwise than the CPU does.
 OPTIONS = {"num_warps": 16, "num_stages": 1, "enable_fp_fusion": False, "sanitize_overflow": False}
+_DIVISION_FLUSHES_DENORMALS = tl.constexpr(triton.__version__.startswith("3.5."))
 
 Table: Any = tl.pointer_type(tl.int64)
 Ints: Any = tl.pointer_type(tl.int32)
@@ -36,10 +36,16 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 @triton.jit
-def block_of(grid: Table) -> tuple:
-    row = grid + 3 * tl.program_id(0).to(tl.int64)
+def block_at(grid: Table, index: tl.tensor) -> tuple:
+    row = grid + 3 * index.to(tl.int64)
     # Wider indices would take twice the registers.
     return tl.load(row), tl.load(row + 1).to(tl.int32), tl.load(row + 2).to(tl.int32)
+
+
+@triton.jit
+def block_of(grid: Table) -> tuple:
+    """This program's tensor, the index at which its block starts, and the tensor's length."""
+    return block_at(grid, tl.program_id(0))
 
 
 @triton.jit
@@ -71,6 +77,33 @@ def ints(arrays: Table, tensor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _aligned(first: tl.tensor) -> tl.tensor:
+    """Rounds a pointer down to a multiple of four elements. A hint on the pointer itself would hold in all its uses."""
+    unit: tl.constexpr = first.dtype.element_ty.primitive_bitwidth // 2
+    return tl.multiple_of((first.to(tl.int64) // unit * unit).to(first.dtype), unit)
+
+
+@triton.jit
+def load_block(array: tl.tensor, start: tl.tensor, size: tl.tensor, count: tl.constexpr = BLOCK) -> tl.tensor:
+    """Zeros stand for what lies past the array's end. A whole, aligned block is read four elements at a time."""
+    first, lanes = array + start, tl.arange(0, count)
+    if (size - start >= count) & (_aligned(first).to(tl.int64) == first.to(tl.int64)):
+        values = tl.load(_aligned(first) + lanes)
+    else:
+        values = tl.load(first + lanes, lanes < size - start, 0)
+    return values
+
+
+@triton.jit
+def store_block(array: tl.tensor, start: tl.tensor, size: tl.tensor, values: tl.tensor) -> None:
+    first, lanes = array + start, tl.arange(0, values.shape[0])
+    if (size - start >= values.shape[0]) & (_aligned(first).to(tl.int64) == first.to(tl.int64)):
+        tl.store(_aligned(first) + lanes, values)
+    else:
+        tl.store(first + lanes, values, lanes < size - start)
+
+
+@triton.jit
 def bits_of(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True)
 
@@ -97,35 +130,24 @@ def saturate(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def so_far(out: tl.tensor, inside: tl.tensor, add: tl.tensor) -> tl.tensor:
-    """What a decoder adds to. Minus zero changes no value, not even a zero's sign."""
-    return tl.load(out, inside & (add != 0), -0.0)
+def divide(dividends: tl.tensor, divisors: tl.tensor) -> tl.tensor:
+    """Rounded to nearest. Rounding the float64 quotient gives the same float32."""
+    if _DIVISION_FLUSHES_DENORMALS:
+        return (dividends.to(tl.float64) / divisors.to(tl.float64)).to(tl.float32)
+    else:
+        return tl.div_rn(dividends, divisors)
 
 
 @triton.jit
-def own_slots(slots: tl.tensor) -> tl.tensor:
-    return slots + SLOTS * tl.program_id(0).to(tl.int64)
+def minus_zeros(count: tl.constexpr) -> tl.tensor:
+    """Adding one changes no value, not even a zero's sign. Before 3.9, Triton takes the literal -0.0 for 0.0."""
+    return float_of(tl.full([count], SIGN_BIT, tl.int32))
 
 
 @triton.jit
-def total_of(partials: Doubles, firsts: Table, tensor: tl.tensor) -> tl.tensor:
-    """Adds up one slot of all programs of a tensor. `firsts` holds each tensor's first program."""
-    end, totals = tl.load(firsts + tensor + 1), tl.zeros([256], tl.float64)
-    for first in range(tl.load(firsts + tensor), end, 256):
-        programs = first + tl.arange(0, 256)
-        totals += tl.load(partials + SLOTS * programs, programs < end, 0.0)
-    return tl.sum(totals)
-
-
-@kernel
-def scan(counts: Ints, firsts: Table, before: Ints, totals: Ints) -> None:
-    """One program a tensor. For each slot: the counts of the blocks before each block, and of all."""
-    tensor, slots = tl.program_id(0), tl.arange(0, SLOTS)
-    end, carried = tl.load(firsts + tensor + 1), tl.zeros([SLOTS], tl.int32)
-    for first in range(tl.load(firsts + tensor), end, 256):
-        programs = (first + tl.arange(0, 256))[:, None]
-        at = SLOTS * programs + slots[None, :]
-        own = tl.load(counts + at, programs < end, 0)
-        tl.store(before + at, carried[None, :] + tl.cumsum(own, 0) - own, programs < end)
-        carried += tl.sum(own, 0)
-    tl.store(own_slots(totals) + slots, carried)
+def so_far(out: Floats, start: tl.tensor, size: tl.tensor, add: tl.tensor) -> tl.tensor:
+    """What a decoder adds to."""
+    values = minus_zeros(BLOCK)
+    if add != 0:
+        values = load_block(out, start, size)
+    return values

@@ -2,59 +2,34 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from itertools import accumulate
 from operator import attrgetter
-from typing import Any, Hashable, Sequence
+from typing import Any, Hashable, NamedTuple, Sequence
 
 import numpy as np
 import torch
 
-from grace_dl.errors import GraceError
 from grace_dl.kernels.arrays import DeviceArray, split
-from grace_dl.kernels.cuda.jit import BLOCK, OPTIONS, SLOTS, scan
+from grace_dl.kernels.cuda.jit import OPTIONS
+from grace_dl.kernels.cuda.reductions import SLOTS
 from grace_dl.kernels.cuda.streams import Streams
+from grace_dl.kernels.cuda.tables import Fixed, Grid, contents_of, grid_over
 from grace_dl.kernels.dtypes import INT32
 from grace_dl.kernels.torch_arrays import TORCH_TYPES, device_array, tensor_of, upload
 
-_MOST_VALUES = 2**31 - 1
 _TABLE_WORDS = 1 << 19
 _MOST_TABLES = 1 << 13
-_extent, _size = attrgetter("extent"), attrgetter("size")
+_extent = attrgetter("extent")
 _compiled: dict[tuple[int, torch.device], Any] = {}
 
 
-class Fixed:
-    """A table that is known by its identity, which is quicker to look up than its values."""
-
-    def __init__(self, values: Any) -> None:
-        self.values = np.asarray(values, np.int64)
-
-
-class Grid(Fixed):
-    """One program for each block of each tensor."""
-
-    def __init__(self, sizes: tuple[int, ...], block: int) -> None:
-        if max(sizes, default=0) > _MOST_VALUES:
-            raise GraceError(f"On a GPU a bucket takes {_MOST_VALUES} values at most. Lower bucket_mb.")
-        blocks = [-(-size // block) for size in sizes]
-        self.tensors, self.programs, self.firsts = len(sizes), sum(blocks), Fixed([0, *accumulate(blocks)])
-        tensors = np.repeat(np.arange(len(sizes)), blocks)
-        starts = (np.arange(self.programs) - self.firsts.values[tensors]) * block
-        super().__init__(np.stack([tensors, starts, np.array(sizes, np.int64)[tensors]], axis=1))
-
-
-grid_of = lru_cache(maxsize=1024)(Grid)
-
-
-def grid_over(arrays: Sequence[DeviceArray], block: int = BLOCK.value) -> Grid:
-    return grid_of(tuple(map(_size, arrays)), block)
-
-
-def float_bits(values: Any) -> Any:
-    """Floats as the integers that a table can hold."""
-    with np.errstate(over="ignore"):
-        return np.array(values, np.float32).view(np.int32).tolist()
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    #: As `run` got them, and as the kernel did.
+    arguments: tuple[Any, ...]
+    values: list[Any]
+    #: By the index of the argument that points to each.
+    tables: dict[int, Hashable]
 
 
 def start(kernel: Any, programs: int, arguments: list[Any], place: torch.device) -> None:
@@ -74,6 +49,8 @@ class Launcher:
     def __init__(self, place: torch.device) -> None:
         self.place = place
         self._streams = Streams(place) if place.type == "cuda" else None
+        #: While it is a list, launches are added to it, and a None for whatever else is done on the device.
+        self.log: list[Launch | None] | None = None
         self._scratch: dict[str, DeviceArray] = {}
         self._constants: dict[Hashable, DeviceArray] = {}
         self._tables: dict[Hashable, int] = {}
@@ -83,8 +60,13 @@ class Launcher:
         if self._streams:
             self._streams.follow()
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+    def _before_other_work(self) -> None:
         self.follow_stream()
+        if self.log is not None:
+            self.log.append(None)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        self._before_other_work()
         # A tensor made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             tensor = torch.empty(shape, dtype=TORCH_TYPES[np.dtype(dtype)], device=self.place)
@@ -92,13 +74,13 @@ class Launcher:
             self._streams.protect(tensor)
         return device_array(tensor, self.place)
 
-    def cleared(self, array: DeviceArray) -> DeviceArray:
-        self.follow_stream()
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        array = self.empty(shape, dtype)
         tensor_of(array).zero_()
         return array
 
     def write(self, values: np.ndarray, out: DeviceArray) -> None:
-        self.follow_stream()
+        self._before_other_work()
         upload(values, out)
 
     def scratch(self, purpose: str, lengths: Sequence[int], dtype: Any = np.float32) -> list[DeviceArray]:
@@ -113,11 +95,25 @@ class Launcher:
     def slots(self, purpose: str, programs: int, dtype: Any) -> DeviceArray:
         return self.scratch(purpose, [SLOTS.value * programs], dtype)[0]
 
-    def scan(self, counts: DeviceArray, grid: Grid) -> tuple[DeviceArray, DeviceArray]:
-        """From each block's counts, those of its tensor's earlier blocks, and each tensor's totals."""
-        before, totals = self.slots("before", grid.programs, INT32), self.slots("totals", grid.tensors, INT32)
-        self.run(scan, grid.tensors, counts, grid.firsts, before, totals)
-        return before, totals
+    def zeroed(self, purpose: str, length: int, dtype: Any) -> DeviceArray:
+        """At least so many zeros. A kernel that counts in them puts them back, which saves a launch to clear them."""
+        if purpose not in self._scratch or self._scratch[purpose].size < length:
+            self._scratch[purpose] = self.zeros((length,), dtype)
+        return self._scratch[purpose]
+
+    def counters(self, tensors: int) -> DeviceArray:
+        """Slots in which each tensor's programs count themselves."""
+        return self.zeroed("counters", SLOTS.value * tensors, INT32)
+
+    def partial_sums(self, grid: Grid) -> tuple[DeviceArray, DeviceArray]:
+        """Float64 slots for each program, and the counters."""
+        return self.slots("partials", grid.programs, np.float64), self.counters(grid.tensors)
+
+    def room_to_scan(self, grid: Grid) -> list[DeviceArray]:
+        """The first three arguments of `reductions.scan`."""
+        return self.scratch(
+            "scan", [SLOTS.value * rows for rows in (grid.programs, grid.programs, grid.tensors)], INT32
+        )
 
     def constant(self, values: np.ndarray) -> DeviceArray:
         key = values.dtype, values.tobytes()
@@ -142,38 +138,36 @@ class Launcher:
             return
         self.follow_stream()
         values = list(arguments)
-        keys: dict[int, Hashable] = {}
+        tables: dict[int, Hashable] = {}
         for index, argument in enumerate(arguments):
             if type(argument) is list:
-                keys[index] = tuple(map(_extent, argument))
+                tables[index] = tuple(map(_extent, argument))
             elif type(argument) is DeviceArray:
                 values[index] = argument.address
             elif isinstance(argument, (tuple, Fixed)):
-                keys[index] = argument
+                tables[index] = argument
             elif isinstance(argument, (bool, np.bool_, np.integer)):
                 values[index] = int(argument)
-        for index, address in zip(keys, self._addresses(list(keys.values()))):
+        for index, address in zip(tables, self._addresses(list(tables.values()))):
             values[index] = address
         start(kernel, programs, values, self.place)
+        if self.log is not None:
+            self.log.append(Launch(kernel, programs, arguments, values, tables))
 
-    def _addresses(self, keys: list[Any]) -> list[Any]:
+    def _addresses(self, tables: list[Any]) -> list[Any]:
         """Tables stay on the device from step to step. When there is no more room, all are forgotten."""
-        found = list(map(self._tables.get, keys))
+        found = list(map(self._tables.get, tables))
         if None not in found:
             return found
-        missing = _contents([key for key, address in zip(keys, found) if address is None])
+        missing = contents_of([table for table, address in zip(tables, found) if address is None])
         if self._used + sum(map(len, missing.values())) > self._arena.size or len(self._tables) > _MOST_TABLES:
             # Kernels that still read the old ones are ahead of the upload in the stream.
-            self._tables, self._used, missing = {}, 0, _contents(keys)
+            self._tables, self._used, missing = {}, 0, contents_of(tables)
             if sum(map(len, missing.values())) > self._arena.size:
                 self._arena = self.empty((4 * sum(map(len, missing.values())),), np.int64)
         joined = np.concatenate(list(missing.values()))
-        self.write(joined, self._arena[self._used : self._used + len(joined)])
-        for key, table in missing.items():
-            self._tables[key] = self._arena.address + 8 * self._used
-            self._used += len(table)
-        return [self._tables[key] for key in keys]
-
-
-def _contents(keys: list[Any]) -> dict[Hashable, np.ndarray]:
-    return {key: (key.values if isinstance(key, Fixed) else np.array(key, np.int64)).ravel() for key in keys}
+        upload(joined, self._arena[self._used : self._used + len(joined)])
+        for table, contents in missing.items():
+            self._tables[table] = self._arena.address + 8 * self._used
+            self._used += len(contents)
+        return [self._tables[table] for table in tables]

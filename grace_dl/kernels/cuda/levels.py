@@ -1,8 +1,7 @@
 """Unbiased random rounding: to evenly spaced levels, and to powers of two."""
 
-from typing import Any, List
+from typing import Any
 
-import numpy as np
 import triton
 import triton.language as tl
 
@@ -17,20 +16,22 @@ from grace_dl.kernels.cuda.jit import (
     address,
     bits_of,
     block_of,
+    divide,
     float_of,
     floats,
     ints,
     kernel,
-    lanes_of,
     length,
+    load_block,
     magnitude_bits,
-    own_slots,
     saturate,
     so_far,
-    total_of,
+    store_block,
 )
-from grace_dl.kernels.cuda.launcher import Launcher, grid_over
+from grace_dl.kernels.cuda.launcher import Launcher
 from grace_dl.kernels.cuda.packing import load_codes, ranks_at, store_codes
+from grace_dl.kernels.cuda.reductions import arrives_last, own_slots, total_of
+from grace_dl.kernels.cuda.tables import Keys, grid_over
 
 _MANTISSA = tl.constexpr((1 << 23) - 1)
 _LARGEST_EXPONENT = tl.constexpr(254)
@@ -44,12 +45,17 @@ def _block_norms(grid: Table, sources: Table, span: tl.int64, norms: Table) -> N
     source, size = floats(sources, tensor), length(sources, tensor)
     blocks = first + tl.arange(0, _NORMS_AT_ONCE)
     squares = tl.zeros([_NORMS_AT_ONCE, BLOCK // _NORMS_AT_ONCE], tl.float64)
-    for start in range(0, tl.minimum(span, size), BLOCK // _NORMS_AT_ONCE):
-        within = (start + tl.arange(0, BLOCK // _NORMS_AT_ONCE))[None, :]
-        at = blocks[:, None] * span + within
-        values = tl.load(source + at, (within < span) & (at < size), 0.0).to(tl.float64)
-        squares += values * values
-    tl.store(floats(norms, tensor) + blocks, saturate(tl.sqrt(tl.sum(squares, 1))), blocks < count)
+    if span == BLOCK // _NORMS_AT_ONCE:
+        whole = tl.reshape(load_block(source, first * span, size), squares.shape).to(tl.float64)
+        sums = tl.sum(whole * whole, 1)
+    else:
+        for start in range(0, tl.minimum(span, size), BLOCK // _NORMS_AT_ONCE):
+            within = (start + tl.arange(0, BLOCK // _NORMS_AT_ONCE))[None, :]
+            at = blocks[:, None] * span + within
+            values = tl.load(source + at, (within < span) & (at < size), 0.0).to(tl.float64)
+            squares += values * values
+        sums = tl.sum(squares, 1)
+    tl.store(floats(norms, tensor) + blocks, saturate(tl.sqrt(sums)), blocks < count)
 
 
 def block_norms(gpu: Launcher, values: Arrays, span: int, norms: Arrays) -> None:
@@ -57,32 +63,27 @@ def block_norms(gpu: Launcher, values: Arrays, span: int, norms: Arrays) -> None
 
 
 @kernel
-def _moments(grid: Table, sources: Table, partials: Doubles) -> None:
-    tensor, at, inside = lanes_of(grid)
-    source = floats(sources, tensor)
+def _clipped_peak(
+    grid: Table, sources: Table, partials: Doubles, counters: Ints, peaks: Table, deviations: tl.float64, outs: Table
+) -> None:
+    tensor, start, size = block_of(grid)
+    source, inside = floats(sources, tensor), tl.arange(0, BLOCK) < size - start
     # Measured from one of the values, a constant tensor's deviation is exactly zero.
-    distances = tl.where(inside, tl.load(source + at, inside, 0.0).to(tl.float64) - tl.load(source).to(tl.float64), 0.0)
+    origin = tl.load(source, size > 0, 0.0).to(tl.float64)
+    distances = tl.where(inside, load_block(source, start, size).to(tl.float64) - origin, 0.0)
     tl.store(own_slots(partials), tl.sum(distances))
     tl.store(own_slots(partials) + 1, tl.sum(distances * distances))
-
-
-@kernel
-def _clipped_peak(
-    partials: Doubles, firsts: Table, sources: Table, peaks: Table, deviations: tl.float64, outs: Table
-) -> None:
-    tensor = tl.program_id(0)
-    count, peak = tl.maximum(length(sources, tensor), 1).to(tl.float64), tl.load(floats(peaks, tensor))
-    mean = total_of(partials, firsts, tensor) / count
-    variance = tl.maximum(total_of(partials + 1, firsts, tensor) / count - mean * mean, 0.0)
-    limit = (deviations * tl.sqrt(variance)).to(tl.float32)
-    tl.store(floats(outs, tensor), tl.where((limit > 0) & (limit < peak), limit, peak))
+    if arrives_last(counters, tensor, size):
+        count, peak = tl.maximum(size, 1).to(tl.float64), tl.load(floats(peaks, tensor))
+        mean = total_of(partials, start, size) / count
+        variance = tl.maximum(total_of(partials + 1, start, size) / count - mean * mean, 0.0)
+        limit = (deviations * tl.sqrt(variance)).to(tl.float32)
+        tl.store(floats(outs, tensor), tl.where((limit > 0) & (limit < peak), limit, peak))
 
 
 def clipped_peak(gpu: Launcher, values: Arrays, peak: Arrays, deviations: float, out: Arrays) -> None:
     grid = grid_over(values)
-    partials = gpu.slots("partials", grid.programs, np.float64)
-    gpu.over(_moments, grid, values, partials)
-    gpu.run(_clipped_peak, len(values), partials, grid.firsts, values, peak, deviations, out)
+    gpu.over(_clipped_peak, grid, values, *gpu.partial_sums(grid), peak, deviations, out)
 
 
 @kernel
@@ -98,9 +99,9 @@ def _round_to_levels(
 ) -> None:
     tensor, start, size = block_of(grid)
     at = start + tl.arange(0, BLOCK)
-    values = tl.load(floats(sources, tensor) + at, at < size, 0.0)
+    values = load_block(floats(sources, tensor), start, size)
     norm = tl.load(floats(norms, tensor) + at // span, at < size, 0.0)
-    fraction = tl.div_rn(tl.abs(values), tl.where(norm > 0, norm, 1.0))
+    fraction = divide(tl.abs(values), tl.where(norm > 0, norm, 1.0))
     exact = tl.where(fraction < 1, fraction, 1.0) * levels.to(tl.float32)
     floor = exact.to(tl.int32)
     level = floor + (uniform(tl.load(keys + tensor), at) < exact - floor.to(tl.float32)).to(tl.int32)
@@ -108,9 +109,9 @@ def _round_to_levels(
 
 
 def round_to_levels(
-    gpu: Launcher, values: Arrays, norms: Arrays, span: int, levels: int, key: List[int], width: int, words: Arrays
+    gpu: Launcher, values: Arrays, norms: Arrays, span: int, levels: int, key: Keys, width: int, words: Arrays
 ) -> None:
-    gpu.over(_round_to_levels, values, values, norms, min(span, _LONGEST_SPAN), levels, tuple(key), width, words)
+    gpu.over(_round_to_levels, values, values, norms, min(span, _LONGEST_SPAN), levels, key, width, words)
 
 
 @kernel
@@ -127,15 +128,17 @@ def _decode_levels(
     offsets: Table,
     ranks: tl.int32,
 ) -> None:
-    tensor, at, inside = lanes_of(grid)
-    out, groups = floats(outs, tensor) + at, at // span
-    total = so_far(out, inside, add)
+    tensor, start, size = block_of(grid)
+    at = start + tl.arange(0, BLOCK)
+    out, groups = floats(outs, tensor), at // span
+    total = so_far(out, start, size, add)
     for rank in range(ranks):
         offset = tl.load(offsets + rank)
-        norm = tl.load((address(norms, tensor) + offset).to(Floats) + groups, inside, 0.0)
+        norm = tl.load((address(norms, tensor) + offset).to(Floats) + groups, at < size, 0.0)
         unit = saturate(norm.to(tl.float64) * per_level)
-        total = saturate(total + (load_codes(words, tensor, offset, width, at, inside) - levels).to(tl.float32) * unit)
-    tl.store(out, total, inside)
+        codes = load_codes(words, tensor, offset, width, start, size)
+        total = saturate(total + (codes - levels).to(tl.float32) * unit)
+    store_block(out, start, size, total)
 
 
 def decode_levels(
@@ -163,28 +166,21 @@ def _exponents(peaks: Table, tensor: tl.tensor) -> tuple:
 
 
 @kernel
-def _write_bases(peaks: Table, bases: Table) -> None:
-    tensor = tl.program_id(0)
-    _, bottom = _exponents(peaks, tensor)
-    tl.store(ints(bases, tensor), bottom)
-
-
-@kernel
-def _round_to_powers(grid: Table, sources: Table, peaks: Table, keys: Table, words: Table) -> None:
+def _round_to_powers(grid: Table, sources: Table, peaks: Table, keys: Table, words: Table, bases: Table) -> None:
     tensor, start, size = block_of(grid)
     at = start + tl.arange(0, BLOCK)
-    values = tl.load(floats(sources, tensor) + at, at < size, 0.0)
+    values = load_block(floats(sources, tensor), start, size)
     top, bottom = _exponents(peaks, tensor)
+    tl.store(ints(bases, tensor), bottom, start == 0)
     smallest, bits, chance = float_of((bottom + 1) << 23), magnitude_bits(values), uniform(tl.load(keys + tensor), at)
     up = (chance < float_of((bits & _MANTISSA) | 0x3F800000) - 1.0).to(tl.int32)
-    lifted = (chance < tl.div_rn(tl.abs(values), smallest)).to(tl.int32)
+    lifted = (chance < divide(tl.abs(values), smallest)).to(tl.int32)
     codes = tl.where(tl.abs(values) < smallest, lifted, tl.minimum((bits >> 23) + up, top) - bottom)
     store_codes(words, tensor, tl.full([], 8, tl.int32), start, size, codes | ((bits_of(values) >> 24) & 0x80))
 
 
-def round_to_powers(gpu: Launcher, values: Arrays, peak: Arrays, key: List[int], words: Arrays, base: Arrays) -> None:
-    gpu.run(_write_bases, len(values), peak, base)
-    gpu.over(_round_to_powers, values, values, peak, tuple(key), words)
+def round_to_powers(gpu: Launcher, values: Arrays, peak: Arrays, key: Keys, words: Arrays, base: Arrays) -> None:
+    gpu.over(_round_to_powers, values, values, peak, key, words, base)
 
 
 @kernel
@@ -198,16 +194,16 @@ def _decode_powers(
     offsets: Table,
     ranks: tl.int32,
 ) -> None:
-    tensor, at, inside = lanes_of(grid)
-    out = floats(outs, tensor) + at
-    total = so_far(out, inside, add)
+    tensor, start, size = block_of(grid)
+    out = floats(outs, tensor)
+    total = so_far(out, start, size, add)
     for rank in range(ranks):
         offset = tl.load(offsets + rank)
-        codes = tl.load((address(words, tensor) + offset).to(tl.pointer_type(tl.uint8)) + at, inside, 0).to(tl.int32)
+        codes = load_block((address(words, tensor) + offset).to(tl.pointer_type(tl.uint8)), start, size).to(tl.int32)
         above = codes & 0x7F
         exponents = tl.where(above != 0, above + tl.load((address(bases, tensor) + offset).to(Ints)), 0)
         total = saturate(total + weight * float_of((exponents << 23) | ((codes & 0x80) << 24)))
-    tl.store(out, total, inside)
+    store_block(out, start, size, total)
 
 
 def decode_powers(

@@ -1,6 +1,6 @@
 """Products of a matrix with thin factors. A factor holds its `rank` columns one after another."""
 
-from typing import Any, List, Tuple
+from typing import Any, Tuple
 
 import numpy as np
 import triton
@@ -17,11 +17,14 @@ from grace_dl.kernels.cuda.jit import (
     block_of,
     floats,
     kernel,
-    lanes_of,
     length,
+    load_block,
+    minus_zeros,
     saturate,
+    store_block,
 )
-from grace_dl.kernels.cuda.launcher import Launcher, float_bits, grid_of
+from grace_dl.kernels.cuda.launcher import Launcher
+from grace_dl.kernels.cuda.tables import Keys, float_bits, grid_of
 
 #: What is left of a column after orthogonalising is rounding error below this share of its length.
 _DEPENDENT = tl.constexpr(1e-6)
@@ -73,8 +76,8 @@ def _normalise(factors: Table, rank: tl.int32, keys: Table) -> None:
         tl.store(q + at, (_column(q, at, inside, key, drawn) * (0.5 / total)).to(tl.float32), inside)
 
 
-def normalise(gpu: Launcher, q: Arrays, rank: int, key: List[int]) -> None:
-    gpu.run(_normalise, len(q) * rank, q, rank, tuple(key))
+def normalise(gpu: Launcher, q: Arrays, rank: int, key: Keys) -> None:
+    gpu.run(_normalise, len(q) * rank, q, rank, key)
 
 
 @triton.jit
@@ -135,7 +138,7 @@ def _combine(out: tl.tensor, own: tl.tensor, other: tl.tensor, factor: tl.tensor
     """out = own * out + factor * other, in float64. All threads see it afterwards."""
     for start in range(0, rows, _RUN):
         at = start + tl.arange(0, _RUN)
-        values = tl.load(out + at, (at < rows) & (own != 0), -0.0).to(tl.float64)
+        values = tl.load(out + at, (at < rows) & (own != 0), minus_zeros(_RUN)).to(tl.float64)
         values += factor * tl.load(other + at, at < rows, 0.0).to(tl.float64)
         tl.store(out + at, values.to(out.dtype.element_ty), at < rows)
     tl.debug_barrier()
@@ -153,7 +156,7 @@ def _orthogonalise(factors: Table, rank: tl.int32, copies: Table) -> None:
         for earlier in range(index):
             _combine(column, 1, wide + earlier * rows, -_dot(column, wide + earlier * rows, rows), rows)
         after = tl.sqrt(_dot(column, column, rows))
-        _combine(column, 0, column, tl.where(after <= _DEPENDENT * before, 0.0, 1.0 / after), rows)
+        _combine(column, 0, column, tl.where(after <= before * _DEPENDENT, 0.0, 1.0 / after), rows)
     _combine(p, 0, wide, 1.0, rows * rank)
 
 
@@ -172,18 +175,18 @@ def _expand(
     residuals: Table,
     residual_weights: Table,
 ) -> None:
-    tensor, at, inside = lanes_of(grid)
+    tensor, start, size = block_of(grid)
+    at = start + tl.arange(0, BLOCK)
     rows, columns = length(lefts, tensor) // rank, (length(rights, tensor) // rank).to(tl.int32)
     row = at // columns
     p, q = floats(lefts, tensor) + row, floats(rights, tensor) + (at - row * columns)
     product = tl.zeros([BLOCK], tl.float32)
     for index in range(rank):
-        product += tl.load(p + index * rows, inside, 0.0) * tl.load(q + index * columns, inside, 0.0)
-    tl.store(floats(outs, tensor) + at, saturate(_weight(weights, tensor) * product), inside)
+        product += tl.load(p + index * rows, at < size, 0.0) * tl.load(q + index * columns, at < size, 0.0)
+    store_block(floats(outs, tensor), start, size, saturate(_weight(weights, tensor) * product))
     if length(residuals, tensor) > 0:
-        residual = floats(residuals, tensor) + at
-        change = saturate(_weight(residual_weights, tensor) * product)
-        tl.store(residual, saturate(tl.load(residual, inside, 0.0) + change), inside)
+        residual, change = floats(residuals, tensor), saturate(_weight(residual_weights, tensor) * product)
+        store_block(residual, start, size, saturate(load_block(residual, start, size) + change))
 
 
 def expand(

@@ -3,7 +3,17 @@
 import triton.language as tl
 
 from grace_dl.kernels import dtypes
-from grace_dl.kernels.cuda.elements import BFLOAT16, FLOAT16, FLOAT64, offsets_in, read, write
+from grace_dl.kernels.cuda.elements import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT64,
+    form_of,
+    offsets_in,
+    read_at,
+    read_block,
+    write_at,
+    write_block,
+)
 from grace_dl.kernels.cuda.jit import (
     BLOCK,
     INFINITY_BITS,
@@ -12,6 +22,7 @@ from grace_dl.kernels.cuda.jit import (
     Floats,
     Table,
     address,
+    block_of,
     clamp,
     float_of,
     floats,
@@ -19,35 +30,48 @@ from grace_dl.kernels.cuda.jit import (
     kernel,
     lanes_of,
     length,
+    load_block,
     magnitude_bits,
+    minus_zeros,
+    store_block,
 )
 
 _LARGEST_FLOAT16 = tl.constexpr(dtypes.LARGEST[dtypes.FLOAT16])
 _LARGEST_BFLOAT16 = tl.constexpr(dtypes.LARGEST[dtypes.BFLOAT16])
+_RUN = tl.constexpr(512)
 
 
 @kernel
 def copy(grid: Table, sources: Table, targets: Table) -> None:
-    tensor, at, inside = lanes_of(grid)
-    tl.store(ints(targets, tensor) + at, tl.load(ints(sources, tensor) + at, inside), inside)
+    tensor, start, size = block_of(grid)
+    store_block(ints(targets, tensor), start, size, load_block(ints(sources, tensor), start, size))
 
 
 @kernel
 def load(grid: Table, sources: Table, forms: Table, flats: Table) -> None:
-    tensor, at, inside = lanes_of(grid)
-    kind, offsets = offsets_in(forms, tensor, at)
-    tl.store(floats(flats, tensor) + at, read(address(sources, tensor), kind, offsets, inside), inside)
+    tensor, start, size = block_of(grid)
+    kind, is_contiguous = form_of(forms, tensor)
+    if is_contiguous:
+        values = read_block(address(sources, tensor), kind, start, size)
+    else:
+        at = start + tl.arange(0, BLOCK)
+        values = read_at(address(sources, tensor), kind, offsets_in(forms, tensor, at), at < size)
+    store_block(floats(flats, tensor), start, size, values)
 
 
 @kernel
 def store(grid: Table, flats: Table, targets: Table, forms: Table) -> None:
-    tensor, at, inside = lanes_of(grid)
-    kind, offsets = offsets_in(forms, tensor, at)
-    values = tl.load(floats(flats, tensor) + at, inside, 0.0)
+    tensor, start, size = block_of(grid)
+    kind, is_contiguous = form_of(forms, tensor)
+    values = load_block(floats(flats, tensor), start, size)
     if (kind == FLOAT16) | (kind == BFLOAT16):
         limit = tl.where(kind == FLOAT16, _LARGEST_FLOAT16, _LARGEST_BFLOAT16)
         values = tl.where(magnitude_bits(values) < INFINITY_BITS, clamp(values, limit), values)
-    write(address(targets, tensor), kind, offsets, values, inside)
+    if is_contiguous:
+        write_block(address(targets, tensor), kind, start, size, values)
+    else:
+        at = start + tl.arange(0, BLOCK)
+        write_at(address(targets, tensor), kind, offsets_in(forms, tensor, at), at < size, values)
 
 
 @kernel
@@ -55,25 +79,23 @@ def divide(
     grid: Table, sources: Table, source_forms: Table, divisor: tl.float64, targets: Table, target_forms: Table
 ) -> None:
     tensor, at, inside = lanes_of(grid)
-    _, reading = offsets_in(source_forms, tensor, at)
-    _, writing = offsets_in(target_forms, tensor, at)
-    values = tl.load(address(sources, tensor).to(Doubles) + reading, inside, 0.0)
-    tl.store(address(targets, tensor).to(Doubles) + writing, values / divisor, inside)
+    values = tl.load(address(sources, tensor).to(Doubles) + offsets_in(source_forms, tensor, at), inside, 0.0)
+    tl.store(address(targets, tensor).to(Doubles) + offsets_in(target_forms, tensor, at), values / divisor, inside)
 
 
 @kernel
 def add_in_rank_order(grid: Table, parts: Table, ranks: tl.int32, kind: tl.int32, out: tl.int64) -> None:
-    _, at, inside = lanes_of(grid)
+    _, start, size = block_of(grid)
     if kind == FLOAT64:
-        wide = tl.full([BLOCK], -0.0, tl.float64)
+        wide = minus_zeros(BLOCK).to(tl.float64)
         for rank in range(ranks):
-            wide += tl.load(address(parts, rank).to(Doubles) + at, inside, 0.0)
-        tl.store(out.to(Doubles) + at, wide, inside)
+            wide += load_block(address(parts, rank).to(Doubles), start, size)
+        store_block(out.to(Doubles), start, size, wide)
     else:
-        total = tl.full([BLOCK], -0.0, tl.float32)
+        total = minus_zeros(BLOCK)
         for rank in range(ranks):
-            total += read(address(parts, rank), kind, at, inside)
-        write(out, kind, at, total, inside)
+            total += read_block(address(parts, rank), kind, start, size)
+        write_block(out, kind, start, size, total)
 
 
 @kernel
@@ -85,16 +107,17 @@ def root_means(grid: Table, sums: Doubles, count: tl.float64, out: Floats) -> No
 @kernel
 def spoil(peaks: Table, ranks: tl.int32, targets: Table, forms: Table, states: Table, kinds: tl.int32) -> None:
     """One program a tensor. `states` holds all tensors' entries of one kind, then those of the next."""
-    tensor, worst = tl.program_id(0), 0
-    for rank in range(ranks):
-        worst = tl.maximum(worst, magnitude_bits(tl.load(floats(peaks, rank) + tensor)))
-    if worst >= INFINITY_BITS:
-        size, lanes = length(targets, tensor), tl.arange(0, BLOCK)
+    tensor, lanes, worst = tl.program_id(0), tl.arange(0, _RUN), tl.zeros([_RUN], tl.int32)
+    for first in range(0, ranks, _RUN):
+        is_rank = first + lanes < ranks
+        of_ranks = tl.load(peaks + 2 * (first + lanes), is_rank, 0).to(Floats)
+        worst = tl.maximum(worst, magnitude_bits(tl.load(of_ranks + tensor, is_rank, 0.0)))
+    if tl.max(worst) >= INFINITY_BITS:
+        size, at = length(targets, tensor), tl.arange(0, BLOCK)
+        kind, _ = form_of(forms, tensor)
         nans = float_of(tl.full([BLOCK], NAN_BITS, tl.int32))
         for start in range(0, size, BLOCK):
-            kind, offsets = offsets_in(forms, tensor, start + lanes)
-            write(address(targets, tensor), kind, offsets, nans, start + lanes < size)
+            write_at(address(targets, tensor), kind, offsets_in(forms, tensor, start + at), start + at < size, nans)
         for entry in range(tensor, kinds * tl.num_programs(0), tl.num_programs(0)):
-            kept = length(states, entry)
-            for start in range(0, kept, BLOCK):
-                tl.store(floats(states, entry) + start + lanes, 0.0, start + lanes < kept)
+            for start in range(0, length(states, entry), BLOCK):
+                store_block(floats(states, entry), start, length(states, entry), tl.zeros([BLOCK], tl.float32))

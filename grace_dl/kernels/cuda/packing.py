@@ -5,7 +5,7 @@ from typing import Any, Tuple
 import triton
 import triton.language as tl
 
-from grace_dl.kernels.cuda.jit import Ints, Table, address, length
+from grace_dl.kernels.cuda.jit import BLOCK, Ints, Table, address, length, load_block, store_block
 
 
 def ranks_at(offsets: Any) -> Tuple[Tuple[int, ...], int]:
@@ -30,7 +30,7 @@ def store_codes(
     lowest, planes = _layout(words, tensor, width)
     if lowest != 0:
         last = (count - 1) | tl.where(width > 8, 31, 3)
-        tl.store(base.to(tl.pointer_type(tl.int8)) + at, codes.to(tl.int8), at <= last)
+        store_block(base.to(tl.pointer_type(tl.int8)), start, last.to(tl.int64) + 1, codes.to(tl.int8))
     rows = tl.reshape(codes, [codes.shape[0] // 32, 32])
     groups = start // 32 + tl.arange(0, codes.shape[0] // 32)
     out = base.to(Ints) + planes + groups * (width - lowest)
@@ -41,13 +41,21 @@ def store_codes(
 
 @triton.jit
 def load_codes(
-    words: Table, tensor: tl.tensor, offset: tl.tensor, width: tl.tensor, at: tl.tensor, inside: tl.tensor
+    words: Table,
+    tensor: tl.tensor,
+    offset: tl.tensor,
+    width: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    block: tl.constexpr = BLOCK,
 ) -> tl.tensor:
-    """From the message that lies `offset` bytes after the table's."""
-    base = address(words, tensor) + offset
+    """A block of codes from the message that lies `offset` bytes after the table's."""
+    base, at = address(words, tensor) + offset, start + tl.arange(0, block)
     lowest, planes = _layout(words, tensor, width)
-    codes = tl.load(base.to(tl.pointer_type(tl.uint8)) + at, inside & (lowest != 0), 0).to(tl.int32)
+    codes = tl.zeros([block], tl.int32)
+    if lowest != 0:
+        codes = load_block(base.to(tl.pointer_type(tl.uint8)), start, count, block).to(tl.int32)
     source, lane = base.to(Ints) + planes + (at >> 5) * (width - lowest), at & 31
     for plane in range(width - lowest):
-        codes |= ((tl.load(source + plane, inside, 0) >> lane) & 1) << (lowest + plane)
+        codes |= ((tl.load(source + plane, at < count, 0) >> lane) & 1) << (lowest + plane)
     return codes

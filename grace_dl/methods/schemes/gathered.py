@@ -29,15 +29,15 @@ def offsets_of(messages: Sequence[Message]) -> np.ndarray:
 def decode_mean(codec: Codec, messages: Sequence[Message], out: Batch, gain: float) -> None:
     """`gain` times the mean of the messages, or times their majority's sign. `out` has their offsets."""
     weight = 1.0 if codec.votes else gain / len(messages)
-    for rank, message in enumerate(messages[:1] if codec.decodes_together else messages):
-        codec.decode(message.fields(out.span), out, weight, rank > 0)
+    separate = messages[:1] if codec.decodes_together else messages
+    codec.decode_sum([message.fields(out.span) for message in separate], out, weight)
     if codec.votes:
         out.kernels.majority(out.values, gain)
 
 
 class Gathered(Scheme):
     def __init__(self, codec: Codec, memory: Feedback, specs: Sequence[Spec]) -> None:
-        self._codec, self._memory = codec, memory
+        self._codec, self._memory, self.is_steady = codec, memory, not codec.varying
         self._layout = Layout.of(codec, specs)
         self._draft = Draft(self._layout, device=specs[0].device)
         self._addresses: list[int] = []
@@ -52,11 +52,11 @@ class Gathered(Scheme):
             batch = compensated(codec, memory, job, span, draft.peaks[span])
         memory.update(codec, draft.encode(batch), batch)
 
-    def _open(self, arrived: Sequence[Array]) -> None:
+    def _open(self, job: Job, arrived: Sequence[Array]) -> None:
         """Messages of fixed size that lie where the last ones did have the same views."""
         addresses = [each for words in arrived for each in (address_of(words), len(words))]
         if self._codec.varying or addresses != self._addresses:
-            self._messages = [self._layout.open(words) for words in arrived]
+            self._messages = self._layout.open_all(arrived, job.device)
             self._addresses, self._offsets = addresses, offsets_of(self._messages)
 
     def exchange(self, job: Job) -> Rounds:
@@ -66,6 +66,6 @@ class Gathered(Scheme):
 
         yield from self._memory.agree(job)
         job.each_span(partial(self._encode, job))
-        self._open((yield self._draft.gather()))
+        self._open(job, (yield self._draft.gather()))
         job.write(decode)
         job.spoil(*(message.peaks for message in self._messages))

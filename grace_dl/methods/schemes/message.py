@@ -12,7 +12,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from grace_dl.errors import TransportError
-from grace_dl.kernels.arrays import Array, DeviceArray, on_host
+from grace_dl.kernels.arrays import Array, DeviceArray
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.base import Batch, Codec, Fields
@@ -56,15 +56,18 @@ class Layout:
     def of(cls, codec: Codec, specs: Sequence[Spec]) -> Layout:
         return cls(codec, [spec.shape for spec in specs], [spec.size for spec in specs])
 
-    def open(self, words: Array) -> Message:
-        """Views of a message, once it is sure that none reaches outside it."""
+    def open_all(self, messages: Sequence[Array], device: Device) -> list[Message]:
+        """Views of the ranks' messages, once it is sure that none reaches outside its own."""
         if not self.codec.varying:
-            if len(words) != self.length:
+            if any(len(words) != self.length for words in messages):
                 raise TransportError(_DAMAGED)
-            return self.open_padded(words)
-        if len(words) < self.header:
+            return list(map(self.open_padded, messages))
+        if any(len(words) < self.header for words in messages):
             raise TransportError(_DAMAGED)
-        lengths = on_host(words[self.count : self.header]).reshape(self.lengths.shape).astype(np.int64)
+        headers = device.download_joined([words[self.count : self.header] for words in messages])
+        return list(map(self._open_varying, messages, headers.reshape(-1, *self.lengths.shape).astype(np.int64)))
+
+    def _open_varying(self, words: Array, lengths: np.ndarray) -> Message:
         if (lengths < 0).any() or (lengths > self.lengths).any() or self.header + lengths.sum() != len(words):
             raise TransportError(_DAMAGED)
         return Message(self, words, _bounds(lengths, self.header))

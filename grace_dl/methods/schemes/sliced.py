@@ -32,6 +32,8 @@ def _cut(owner: int, world: int, arrays: Arrays) -> Arrays:
 
 
 class Sliced(Scheme):
+    is_steady = True
+
     def __init__(self, codec: Codec, memory: Feedback, specs: Sequence[Spec], rank: int, world: int) -> None:
         self._codec, self._memory = codec, memory
         slices = [[slice_of(spec.size, owner, world) for spec in specs] for owner in range(world)]

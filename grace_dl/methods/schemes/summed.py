@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
 from typing import Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from grace_dl.methods.schemes.gathered import compensated
 
 class Summed(Scheme):
     """For a codec with one field, which divides by the number of ranks and lets non-finite values through."""
+
+    is_steady = True
 
     def __init__(self, codec: Codec, memory: Feedback, specs: Sequence[Spec]) -> None:
         self._codec, self._memory = codec, memory
@@ -48,16 +51,22 @@ class Summed(Scheme):
         job.each_span(encode)
         sums = split((yield Sum(self._buffer)), self._lengths)
         job.write(decode)
-        job.spoil(self._all_peaks)
+        if not bare:
+            job.spoil(self._all_peaks)
 
 
-class SummedInPlace(Summed):
+class SummedInPlace(Scheme):
     """One float32 gradient that goes as it is. If its result goes into it anyway, it needs no buffer."""
+
+    def __init__(self, codec: Codec, memory: Feedback, specs: Sequence[Spec]) -> None:
+        self._codec = codec
+        self._with_buffer = lru_cache(maxsize=None)(partial(Summed, codec, memory, specs))
 
     def exchange(self, job: Job) -> Rounds:
         (source,), (target,) = job.sources, job.targets
-        if source is not target or job.device.foreign([source]) or source.size != len(self._buffer):
-            yield from super().exchange(job)
+        # Another rank may use the buffer, whose length is even.
+        if source is not target or job.device.foreign([source]) or source.size % 2:
+            yield from self._with_buffer().exchange(job)
             return
         flat = source.ravel()
         self._codec.encode(Batch(job, job.spans[0], [flat]), [[flat]])
@@ -68,6 +77,8 @@ class SummedInPlace(Summed):
 
 class SummedExactly(Scheme):
     """float64 gradients that go dense: the kernels would round them to float32."""
+
+    is_steady = True
 
     def __init__(self, specs: Sequence[Spec]) -> None:
         self._sizes = [spec.size for spec in specs]

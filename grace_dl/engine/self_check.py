@@ -1,0 +1,85 @@
+"""Compares a method's GPU kernels with the CPU's before it trusts them with gradients.
+
+Each user's Triton compiles them anew for each GPU, and a miscompiled kernel would give wrong gradients in silence.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Callable
+
+import numpy as np
+
+from grace_dl.engine.plan import Plan, Recipe
+from grace_dl.engine.skip import Skip
+from grace_dl.kernels.arrays import on_host
+from grace_dl.kernels.device import Device
+from grace_dl.kernels.dtypes import FLOAT32
+from grace_dl.kernels.host import HOST
+from grace_dl.methods.job import Job, Spec, State
+from grace_dl.methods.kept import Kept
+from grace_dl.methods.rounds import Gather, GatherVarying, Round
+
+#: Two of a kernel's blocks with a ragged end, and less than one.
+_SPECS = [Spec("matrix", (67, 63), FLOAT32, 0), Spec("vector", (37,), FLOAT32, 1)]
+#: As a share of the largest value. The devices add up a tensor in different orders.
+_TOLERANCE = 1e-4
+_verdicts: dict[Any, str] = {}
+
+
+def fault_of(recipe: Recipe, place: Any, make_device: Callable[[Any], Device]) -> str:
+    """What is wrong with a method's kernels on a GPU, or "". It is found out once for each process."""
+    key = place, type(recipe.codec), type(recipe.feedback), recipe.communicator
+    if key not in _verdicts:
+        # A workspace of its own, which a faulty kernel may leave in any state.
+        gpu: Any = make_device(place)
+        difference = _difference(recipe, gpu)
+        _verdicts[key] = difference and (
+            f"The GPU kernels of {recipe.compressor} with {recipe.memory} and {recipe.communicator} failed their "
+            f"check against the CPU's ({difference}; please report this message, from {gpu.describe()})"
+        )
+    return _verdicts[key]
+
+
+def _difference(recipe: Recipe, gpu: Any) -> str:
+    # An alltoall's messages differ by rank, so an echo cannot stand for another's.
+    ranks = 1 if recipe.communicator == "alltoall" else 2
+    recipe = replace(recipe, skip=Skip(), warming_up=False, bucket_mb=1, seed=0, rank=0, world=ranks)
+    expected = _one_step(recipe, HOST)
+    try:
+        found = _one_step(recipe, gpu)
+    except gpu.out_of_memory:
+        raise
+    except Exception as failure:
+        return f"{type(failure).__name__}: {failure}"
+    allowed = _TOLERANCE * max(np.nan_to_num(np.abs(values)).max() for values in expected.values())
+    for name, values in expected.items():
+        if not np.allclose(found[name], values, rtol=0, atol=allowed, equal_nan=True):
+            return f"an error of {np.abs(found[name] - values).max():.3g} in the {name}"
+    return ""
+
+
+def _one_step(recipe: Recipe, device: Device) -> dict[str, np.ndarray]:
+    """The results, and the state that it leaves."""
+    no_plain_scheme: Any = None
+    generator, found = np.random.default_rng(0), {}
+    state: State = defaultdict(Kept)
+    for bucket in Plan(recipe, _SPECS, no_plain_scheme, device).buckets:
+        arrays = [device.adopt(0.02 * generator.standard_normal(spec.shape, np.float32)) for spec in bucket.specs]
+        work = bucket.specs, bucket.spans, arrays, arrays, state, [0] * len(arrays)
+        rounds, outcome = bucket.scheme.exchange(Job(*work, world=recipe.world, kernels=device.kernels)), None
+        with suppress(StopIteration):
+            while True:
+                outcome = _echo(rounds.send(outcome), device, recipe.world)
+        found.update({f"result for the {spec.name}": each for spec, each in zip(bucket.specs, arrays)})
+    found.update({f"{kind} for the {name}": each for kind, kept in state.items() for name, each in kept.items()})
+    return {name: on_host(array) for name, array in found.items()}
+
+
+def _echo(request: Round, device: Device, ranks: int) -> Any:
+    """The outcome of a round in which the others add nothing to a sum, and send what this rank does."""
+    if isinstance(request, GatherVarying):
+        return [device.joiner().join(request.pieces)] * ranks
+    return [request.words] * ranks if isinstance(request, Gather) else request[0]
