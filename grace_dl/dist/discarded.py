@@ -52,8 +52,7 @@ class DiscardWatch:
         if parameter is None or before is None:
             return
         # An update of a 16-bit parameter is often rounded away.
-        has_moved = parameter.element_size() > 2 and not torch.equal(before[1], parameter)
-        if has_moved or before[0] != parameter._version:
+        if before[0] != parameter._version or (parameter.element_size() > 2 and not torch.equal(before[1], parameter)):
             self._has_seen_update = True
         elif self._has_seen_update and (parameter.grad is None or not parameter.grad.any()):
             self._is_suspected = True

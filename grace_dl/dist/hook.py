@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Iterator, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,28 +21,39 @@ from grace_dl.transports.torch_distributed import TorchDistributedTransport
 _SECONDS_FOR_CHECK = 0.05
 
 
-@dataclass
-class _Gradient:
+class _Gradient(NamedTuple):
     name: str
     parameter: torch.Tensor
     #: A view of DDP's bucket, into which the result goes too.
     values: torch.Tensor
-    #: What `send_step` returned.
-    sent: Any = None
+
+
+@dataclass
+class _Bucket:
+    buffer: torch.Tensor
+    gradients: list[_Gradient]
+    #: What the grace object needs to send them all at once, as in the step before.
+    parcel: Any = None
 
 
 class _Pass:
     """What one backward pass has delivered so far."""
 
     def __init__(self) -> None:
-        self.gradients: list[_Gradient] = []
+        self.buckets: list[_Bucket] = []
+        #: Gradients that are yet to be received, each with what sending it returned.
+        self.sent: list[tuple[_Gradient, Any]] = []
         self.futures: list[tuple[torch.futures.Future, torch.Tensor]] = []
         #: The sparse buckets, by their index in `futures`.
         self.sparse: list[int] = []
         #: Each is summed alone, or its rounding would depend on DDP's buckets, which are others after a resume.
         self.complex: list[torch.Tensor] = []
         self.parameters = 0
-        self.has_paused = self.has_passed_check = False
+        self.has_paused = self.has_passed_check = self.takes_parcels = False
+
+    @property
+    def gradients(self) -> Iterator[_Gradient]:
+        return (gradient for bucket in self.buckets for gradient in bucket.gradients)
 
 
 def _is_ours(member: Any) -> bool:
@@ -66,6 +77,8 @@ class Hook:
         self._blocking = not hasattr(grace, "send_step") or (_is_ours(grace.send_step) and not _is_ours(grace.step))
         self._checks_ranks = getattr(grace, "checks_ranks", False)
         self._registered: set[str] | None = None
+        #: The last pass's, by the identity of their buffers.
+        self._known_buckets: dict[int, _Bucket] = {}
         self._unused = self._track_unused(watch=True)
         self._discards = DiscardWatch() if getattr(grace, "keeps_state", False) else None
         self._connect()
@@ -84,17 +97,18 @@ class Hook:
     def take(self, bucket: dist.GradBucket) -> torch.futures.Future:
         if self._model.process_group is not self._model_group:
             self._connect()
-        current, buffer, parameters = self._pass, bucket.buffer(), bucket.parameters()
+        current, buffer = self._pass, bucket.buffer()
+        known = self._known_buckets.get(id(buffer))
+        parameters: list[Any] = known.gradients if known else bucket.parameters()
         future: torch.futures.Future = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
         if buffer.is_sparse:
             current.sparse.append(len(current.futures))
-        elif parameters[0].is_complex():
+        elif not known and parameters[0].is_complex():
             current.complex += buffer.view(parameters[0].dtype).split([each.numel() for each in parameters])
         else:
-            gradients = [self._gradient(*each) for each in zip(parameters, bucket.gradients())]
-            current.gradients += gradients
+            current.buckets.append(known or _Bucket(buffer, list(map(self._gradient, parameters, bucket.gradients()))))
             if self._sends_early():
-                self._send_in_turn(current, gradients)
+                self._send_in_turn(current, current.buckets[-1])
         current.futures.append((future, buffer))
         current.parameters += len(parameters)
         is_complete = current.parameters == self._parameter_count
@@ -123,27 +137,39 @@ class Hook:
         # Collectives that share DDP's group must then come at the same point on the ranks that still train.
         return bool(self._model._join_config.enable and not (self._checks_ranks and self._side.is_exclusive))
 
-    def _send_in_turn(self, current: _Pass, gradients: list[_Gradient]) -> None:
+    def _buckets_are_final(self) -> bool:
+        """Holding on to buffers that DDP is about to replace would double their memory."""
+        model = self._model
+        return bool(model._has_rebuilt_buckets or (model.find_unused_parameters and not model.static_graph))
+
+    def _send_in_turn(self, current: _Pass, bucket: _Bucket) -> None:
         if self._checks_ranks:
-            self._side.enqueue(self, partial(self._send, current, gradients))
+            self._side.enqueue(self, partial(self._send, current, bucket))
         else:
             self._side.flush(wait=True)
-            self._send(current, gradients, wait=True)
+            self._send(current, bucket, wait=True)
 
-    def _send(self, current: _Pass, gradients: list[_Gradient], wait: bool, weight: float = 1.0) -> bool:
-        grace = self._grace
+    def _send(self, current: _Pass, bucket: _Bucket, wait: bool, weight: float = 1.0) -> bool:
+        grace, gradients = self._grace, bucket.gradients
         if self._checks_ranks and not current.has_passed_check:
             seconds, current.has_paused = None if wait else 0 if current.has_paused else _SECONDS_FOR_CHECK, True
             current.has_passed_check = grace.start_check(gradients[0].values, gradients[0].name, seconds)
             if not current.has_passed_check:
                 return False
-        for gradient in gradients:
-            if self._unused:
+            current.takes_parcels = grace.checks_ranks and not self._blocking
+        if self._unused:
+            for gradient in gradients:
                 self._unused.before_sending(gradient.parameter, gradient.values, gradient.name, grace)
-            if weight != 1:
+        if weight != 1:
+            for gradient in gradients:
                 gradient.values.mul_(weight)
-            if not self._blocking:
-                gradient.sent = grace.send_step(gradient.values, gradient.name)
+        as_one = current.takes_parcels and bucket.parcel and grace.send_again(bucket.parcel)
+        if as_one:
+            current.sent.append((gradients[0], as_one))
+            return True
+        sent = {each.name: None if self._blocking else grace.send_step(each.values, each.name) for each in gradients}
+        current.sent += zip(gradients, sent.values())
+        bucket.parcel = grace.parcel_of(sent) if current.takes_parcels else None
         return True
 
     @torch.no_grad()
@@ -159,13 +185,14 @@ class Hook:
             self._unused = self._unused or self._track_unused(watch=False)
         if not sent_early:
             self._register(current.gradients)
-            if current.gradients:
-                self._send(current, current.gradients, wait=True, weight=group.size() / ranks)
+            for bucket in current.buckets:
+                self._send(current, bucket, wait=True, weight=group.size() / ranks)
         sums = self._start_uncompressed_means(current, ranks)
         if self._unused:
             self._unused.start_counting(group)
-        for gradient in current.gradients:
-            self._receive(gradient)
+        for gradient, sent in current.sent:
+            self._receive(gradient, sent)
+        self._known_buckets = {id(each.buffer): each for each in current.buckets} if self._buckets_are_final() else {}
         if self._unused:
             self._unused.undo_their_exchange(self._model.static_graph)
         for work in sums:
@@ -175,9 +202,9 @@ class Hook:
         for future, buffer in current.futures:
             future.set_result(buffer)
 
-    def _receive(self, gradient: _Gradient) -> None:
+    def _receive(self, gradient: _Gradient, sent: Any) -> None:
         grace, values = self._grace, gradient.values
-        mean = grace.step(values, gradient.name) if self._blocking else grace.receive_step(*gradient.sent)
+        mean = grace.step(values, gradient.name) if self._blocking else grace.receive_step(*sent)
         if mean is not values:
             values.copy_(mean.reshape(values.shape))
 
@@ -194,7 +221,7 @@ class Hook:
             current.futures[index] = future, shares[-1]
         return [dist.all_reduce(share, group=self._side.group, async_op=True) for share in shares]
 
-    def _register(self, gradients: list[_Gradient]) -> None:
+    def _register(self, gradients: Iterator[_Gradient]) -> None:
         names = {gradient.name for gradient in gradients}
         named = [(name, parameter) for name, parameter in self._named if name in names]
         if named and names != self._registered and hasattr(self._grace, "register"):

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from grace_dl.transports.torch_distributed import time_limit
+
 _by_model_group: weakref.WeakKeyDictionary[Any, SideGroup] = weakref.WeakKeyDictionary()
 _numbers = itertools.count()
 
@@ -57,8 +59,7 @@ def _duplicate(group: Any, device: torch.device) -> Any:
     """None where that would take ranks from outside the group."""
     ranks = [dist.get_global_rank(group, rank) for rank in range(group.size())]
     backend, world = dist.get_backend(group), dist.group.WORLD
-    implementation = group._get_backend(device) if hasattr(group, "_get_backend") else group
-    timeout = getattr(getattr(implementation, "options", None), "_timeout", c10d.default_pg_timeout)
+    timeout = time_limit(group, device)
     if ranks == list(range(dist.get_world_size())):
         return dist.new_group(backend=backend, timeout=timeout)
     if backend == "mpi" or getattr(world, "bound_device_id", None):

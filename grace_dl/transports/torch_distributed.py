@@ -18,6 +18,8 @@ from grace_dl.transports.base import Pending, Transport
 
 #: Python handles Ctrl-C only between two calls into C.
 _LONGEST_CALL_SECONDS = 0.5
+#: Of a process group's time limit, at which NCCL's watchdog ends the process with no word of the cause.
+_SHARE_OF_LIMIT = 0.9
 _LEFT_BEHIND = "left behind"
 #: Starts a collective on an output tensor and any inputs, and returns its `Work`.
 Collective = Callable[..., Any]
@@ -69,8 +71,8 @@ class _OnStream(_Started):
 class _Staged(_Started):
     """NCCL on the host's arrays. Their copies have a stream of their own, where they do not wait for backward."""
 
-    def __init__(self, stream: Any, *arguments: Any) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, limit: float, *arguments: Any) -> None:
+        self._stream, self._limit, self._deadline = stream, limit, time.monotonic() + _SHARE_OF_LIMIT * limit
         with torch.cuda.stream(stream):
             super().__init__(*arguments)
 
@@ -80,7 +82,15 @@ class _Staged(_Started):
 
     def wait(self, seconds: float) -> bool:
         # NCCL takes a wait that runs out for a reason to abort, so this polls.
-        return Pending.wait(self, seconds)
+        seconds_left = self._deadline - time.monotonic()
+        is_done = Pending.wait(self, min(seconds, seconds_left))
+        if not is_done and seconds_left < seconds:
+            raise TransportError(
+                f"No answer from the other ranks in {self._name}, and NCCL is about to end this process at its limit "
+                f"of {self._limit:g} s. One of them has stopped, or makes other calls than this one. If it is only "
+                "slow, raise the `timeout` of init_process_group()."
+            )
+        return is_done
 
     def result(self) -> Array:
         with torch.cuda.stream(self._stream):
@@ -93,6 +103,11 @@ def _backends(group: Any) -> dict[str, str]:
     if not hasattr(dist, "get_backend_config"):  # Before torch 2.0.
         return dict.fromkeys(("cpu", "cuda"), dist.get_backend(group))
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def time_limit(group: Any, device: torch.device) -> timedelta:
+    backend = group._get_backend(device) if hasattr(group, "_get_backend") else group
+    return getattr(getattr(backend, "options", None), "_timeout", dist.distributed_c10d.default_pg_timeout)
 
 
 class TorchDistributedTransport(Transport):
@@ -108,6 +123,12 @@ class TorchDistributedTransport(Transport):
             )
         self._given_group = process_group
         self._backends = _backends(process_group)
+        if not self._backends.keys() & {"cpu", "cuda"}:
+            config = ",".join(map(":".join, self._backends.items()))
+            raise SettingsError(
+                "The process group carries neither CPU nor CUDA tensors, so it cannot carry payloads. Start it with "
+                f"init_process_group('cpu:gloo,{config}')."
+            )
         self._staging_stream: Any = None
         self.scope = object()
         self._receiving: dict[tuple[str, Any], Array] = {}
@@ -151,7 +172,8 @@ class TorchDistributedTransport(Transport):
         if self._backends.get("cpu", "nccl") != "nccl":
             return _Started(*call)
         self._staging_stream = self._staging_stream or torch.cuda.Stream()
-        return _Staged(self._staging_stream, *call)
+        limit = time_limit(self._group or dist.group.WORLD, self._staging_stream.device)
+        return _Staged(self._staging_stream, limit.total_seconds(), *call)
 
     def sum(self, name: str, buffer: Array) -> Pending:
         return self._start(name, dist.all_reduce, buffer)

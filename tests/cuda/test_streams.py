@@ -1,8 +1,13 @@
+import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
+import pytest
 import torch
 
+from grace_dl import GraceError
+from grace_dl.transports.torch_distributed import _Staged
 from support.gpus import FIRST, needs_gpu
 from support.promises import exchange
 from support.threads import on_ranks
@@ -40,3 +45,12 @@ def test_each_gradient_may_come_late_on_a_stream_of_its_own():
                 assert torch.equal(grace.receive_step(*sent[name]).cpu(), expected), name
 
     on_ranks(1, work)
+
+
+def test_a_wait_on_nccl_ends_before_its_watchdog_would():
+    unanswered = mock.Mock(is_completed=lambda: False)
+    with mock.patch("torch.cuda.stream", contextlib.nullcontext):
+        check = _Staged(SimpleNamespace(device="cpu"), 1.0, "check", lambda words: unanswered, np.zeros(4), [])
+    assert not check.wait(0)
+    with pytest.raises(GraceError, match="limit of 1 s.*init_process_group"):
+        check.wait(1800)

@@ -7,20 +7,15 @@ import pytest
 import torch
 
 from support import promises
-from support.launch import BIN, OWN_NETWORK, ROOT, run, run_cases
+from support.launch import BIN, OWN_NETWORK, ROOT, run, run_cases, torchrun
 
 HERE = Path(__file__).parent
 SCENARIOS = """
     different_branches opposite_orders sparse_embedding tied_and_frozen_weights static_graph own_communicator
     any_object_with_step unequal_payloads powersgd_with_a_dozen_buckets sends_during_backward accumulation
     half_precision_models one_overflowing_step two_models_in_one_backward the_models_own_process_group
-    a_layer_unfrozen_later bad_input
+    a_layer_unfrozen_later buckets_sent_whole a_group_for_another_device bad_input
 """.split()
-
-
-def torchrun(ranks, *script):
-    rendezvous = ["--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    return [BIN / "torchrun", "--nproc-per-node", ranks, *rendezvous, *script]
 
 
 @pytest.fixture(scope="module", params=[2, 3, 4], ids="{} ranks".format)

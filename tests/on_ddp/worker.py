@@ -13,6 +13,7 @@ from grace_dl.dist import Communicator, grace_from_params, register_hook
 from grace_dl.dist.communicator.allgather import Allgather
 from grace_dl.dist.compressor.none import NoneCompressor
 from grace_dl.dist.memory.none import NoneMemory
+from grace_dl.engine.bucketed import Bucketed
 from support import promises, researchers
 from support.launch import serve
 from support.promises import fingerprint
@@ -151,6 +152,32 @@ def sends_during_backward():
     assert sent[-1] - before > 0.8 * (grace.stats()["sent_bytes"] - before)
 
 
+def buckets_sent_whole():
+    """Once DDP's buckets are final, each is sent with no call for each gradient, until the plan changes."""
+
+    def run():
+        module, calls = mlp(8, 32, 32, 8), []
+        model, optimizer = DDP(module, bucket_cap_mb=0.001), torch.optim.SGD(module.parameters(), lr=0.1)
+        grace = register_hook(model, "randomk:0.3,memory=residual,bucket_mb=0.002,warmup_steps=3")
+        for step in range(9):
+            if step == 5:
+                saved, grace.compressor.compress_ratio = grace.state_dict(), 0.5
+            if step == 7:
+                grace.load_state_dict(saved)
+            optimizer.zero_grad()
+            with mock.patch.object(grace, "_send", wraps=grace._send) as send:
+                square_loss(model, step).backward()
+            optimizer.step()
+            calls.append(send.call_count)
+        return fingerprint([module.state_dict()]), calls
+
+    weights, calls = run()
+    with mock.patch.object(Bucketed, "parcel_of", return_value=None):
+        assert run() == (weights, [6] * 9)
+    assert calls == [6, 6, 0, 6, 0, 6, 0, 0, 0]
+    return weights
+
+
 def accumulation():
     def loss(model, step):
         with model.no_sync():
@@ -234,6 +261,12 @@ def a_layer_unfrozen_later():
     return fingerprint([module.state_dict()])
 
 
+def a_group_for_another_device():
+    with mock.patch.object(dist, "get_backend_config", return_value="xpu:xccl"):
+        with pytest.raises(GraceError, match=r"init_process_group\('cpu:gloo,xpu:xccl'\)"):
+            register_hook(DDP(mlp(8, 8)), "topk:0.5")
+
+
 def bad_input():
     model, other = DDP(mlp(8, 8)), DDP(mlp(8, 8))
     grace = register_hook(model, f"topk:{0.5 if me.rank else 0.25}")
@@ -253,7 +286,7 @@ SCENARIOS = [
     *(different_branches, opposite_orders, sparse_embedding, tied_and_frozen_weights, static_graph, own_communicator),
     *(any_object_with_step, unequal_payloads, powersgd_with_a_dozen_buckets, sends_during_backward, accumulation),
     *(half_precision_models, one_overflowing_step, two_models_in_one_backward, the_models_own_process_group),
-    *(a_layer_unfrozen_later, bad_input),
+    *(a_layer_unfrozen_later, buckets_sent_whole, a_group_for_another_device, bad_input),
 ]
 trainings = {f"training {spec}": lambda spec=spec: check_training(me, spec, wrap) for spec in promises.SPECS}
 serve({**promises.cases(me), **trainings, **{each.__name__: each for each in SCENARIOS}}, me.rank)

@@ -109,6 +109,12 @@ def horovodrun(ranks, command, **options):
     return run([*launcher, "--start-timeout", "300", *command], **options)
 
 
+def torchrun(ranks, *script):
+    """The command, for `run`."""
+    rendezvous = ["--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    return [BIN / "torchrun", "--nproc-per-node", ranks, *rendezvous, *script]
+
+
 class Outcomes:
     """What one launch's cases returned. Looking up a case that failed on any rank fails with its traceback."""
 
