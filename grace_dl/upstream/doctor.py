@@ -51,12 +51,24 @@ def _findings() -> Iterator[Finding]:
         yield Finding(package, installed.version(package) or "not installed")
     if installed.folder("mxnet"):
         yield Finding("mxnet", _STATIC_ALLOC[installed.has_static_alloc_fault()])
+    if installed.folder("torch") and cuda.has_driver():
+        yield from _gpu_kernels()
     try:
         yield Finding("compiler", toolchain.banner(*toolchain.compilers()["CXX"], "--version"))
     except UpstreamError as error:
         yield Finding("compiler", f"only `grace-dl build` needs one, and {error}")
     for name in dict.fromkeys(release.name for release in pins.releases()):
         yield from _upstream(name)
+
+
+def _gpu_kernels() -> Iterator[Finding]:
+    subject, found = "GPU kernels", installed.gpu_check()
+    if not found:
+        yield Finding(subject, "were not checked, since torch finds no GPU")
+    elif not found["faults"]:
+        yield Finding(subject, f"of every method give the CPU's results on {found['gpu']}")
+    for fault in found.get("faults", ()):
+        yield Finding(subject, fault, "the Triton that came with torch, a C compiler and Python's headers")
 
 
 def _upstream(name: str) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ import base64
 import csv
 import hashlib
 import importlib.util
+import json
 import re
 import subprocess
 import sys
@@ -107,6 +108,14 @@ def has_static_alloc_fault() -> bool | None:
     """Whether MXNet, unmended, gives wrong gradients under static_alloc. None if it does not get that far."""
     code = "from grace_dl.mxnet.gluon import has_static_alloc_fault as test; print(test())"
     return {"True": True, "False": False}.get(_python(code).stdout.strip().rpartition("\n")[2])
+
+
+def gpu_check() -> dict[str, Any]:
+    """What `grace_dl.gpu_check` reports."""
+    outcome = _python("import runpy; runpy.run_module('grace_dl.gpu_check', run_name='__main__')")
+    if outcome.returncode:
+        return {"gpu": "a GPU", "faults": (outcome.stderr.strip().splitlines() or ["the check crashed"])[-1:]}
+    return dict(json.loads(outcome.stdout.splitlines()[-1]))
 
 
 def import_failure(module: str) -> str:

@@ -1,0 +1,33 @@
+"""For `grace-dl doctor`: takes a step with every method on the GPU, and prints what sent any to the CPU instead."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from typing import Any
+
+import torch
+
+from grace_dl.methods.catalogue import CODECS, example_spec
+from grace_dl.torch import grace_from_params
+from grace_dl.transports.in_process import Cluster
+
+
+def faults(gradient: torch.Tensor) -> list[str]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for codec in CODECS.values():
+            grace = grace_from_params(example_spec(codec))
+            grace.bind(Cluster(1).transports[0])
+            grace.step(gradient, "gradient")
+    return [str(each.message) for each in caught if "GPU" in str(each.message)]
+
+
+def report() -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        return {}
+    return {"gpu": torch.cuda.get_device_name(), "faults": faults(torch.ones(64, 64, device="cuda"))}
+
+
+if __name__ == "__main__":
+    print(json.dumps(report()))

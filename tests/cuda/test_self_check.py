@@ -1,0 +1,89 @@
+"""Kernels that give other results than the CPU's are not used."""
+
+import pytest
+import torch
+
+from grace_dl import gpu_check
+from grace_dl.engine import self_check
+from grace_dl.engine.framework import warn_of_copies
+from grace_dl.kernels.cuda import gpu, launcher
+from grace_dl.upstream import cuda, doctor, installed
+from support.gpus import needs_gpu, on_gpu, to_gpu
+from support.promises import exchange, fingerprint
+from support.threads import on_ranks
+
+
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    warn_of_copies.cache_clear()
+
+
+def results(spec, where):
+    def work(me):
+        grace = where(me).make(spec)
+        return fingerprint([exchange(grace, me.gradients(step)) for step in range(2)])
+
+    return on_ranks(1, work)
+
+
+def does_nothing(*arguments):
+    pass
+
+
+def raises(*arguments):
+    raise RuntimeError("ptxas failed")
+
+
+@pytest.mark.parametrize(
+    "spec, kernel, fault, symptom",
+    [
+        ("topk:0.1", "scatter_rising", does_nothing, "in the result for the matrix"),
+        ("dgc:0.1", "clear_at", does_nothing, "in the residuals for the matrix"),
+        ("natural", "decode_powers", raises, "RuntimeError: ptxas failed"),
+    ],
+)
+def test_a_faulty_kernel_costs_one_warning_and_no_wrong_result(spec, kernel, fault, symptom, monkeypatch):
+    monkeypatch.setitem(gpu._KERNELS, kernel, fault)
+    with pytest.warns(UserWarning, match=f"kernels of {spec.split(':')[0]} .*{symptom}.*report.*Triton 3") as caught:
+        assert results(spec, on_gpu) == results(spec, on_gpu) == results(spec, lambda me: me)
+    assert len(caught) == 1
+    assert results("u8bit", on_gpu) == results("u8bit", lambda me: me)
+
+
+def test_a_full_gpu_is_no_verdict(monkeypatch):
+    def full(*arguments):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+    with monkeypatch.context() as patch, pytest.raises(torch.cuda.OutOfMemoryError):
+        patch.setattr(launcher.Launcher, "counters", full)
+        results("u8bit", on_gpu)
+    assert self_check._verdicts == {}
+
+
+def test_the_check_of_all_methods_names_the_faulty_one(monkeypatch):
+    monkeypatch.setitem(gpu._KERNELS, "decode_powers", does_nothing)
+    (fault,) = gpu_check.faults(to_gpu(torch.ones(4, 4)))
+    assert "kernels of natural" in fault
+
+
+def gpu_findings(monkeypatch):
+    monkeypatch.setattr(cuda, "has_driver", lambda: True)
+    monkeypatch.setattr(doctor, "_upstream", lambda name: [])
+    return [finding for finding in doctor._findings() if finding.subject == "GPU kernels"]
+
+
+def test_the_doctor_takes_a_fault_for_a_problem(monkeypatch):
+    monkeypatch.setattr(installed, "gpu_check", lambda: {"gpu": "H100", "faults": ["one", "two"]})
+    assert [(each.text, bool(each.cure)) for each in gpu_findings(monkeypatch)] == [("one", True), ("two", True)]
+
+
+def test_the_doctor_says_when_torch_finds_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert gpu_findings(monkeypatch) == [("GPU kernels", "were not checked, since torch finds no GPU", "")]
+
+
+@needs_gpu
+def test_the_doctor_checks_the_gpu(monkeypatch):
+    (finding,) = gpu_findings(monkeypatch)
+    assert torch.cuda.get_device_name() in finding.text and not finding.cure
