@@ -21,6 +21,7 @@ SUITES = {
     "keys": ("grace_dl.bench.keys", "the memory that one key per parameter saves in BytePS's MXNet trainer"),
     "ranks": ("grace_dl.bench.ranks", "bytes for each rank as their number grows, against the cost model"),
     "cuda": ("grace_dl.bench.cuda", "on a GPU: the local work on the ResNet-50 gradient, and a DDP step of that model"),
+    "host": ("grace_dl.bench.host", "Python's time and the launches in a step on a GPU; it needs none"),
 }
 
 

@@ -1,0 +1,147 @@
+"""What `grace-dl bench host` times: DDP's hook on host tensors that pass for a GPU's, with launches only counted.
+
+It also runs against other checkouts, so it imports nothing that they may lack. No value is ever read or written, and
+so a model's memory stays virtual.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+import sys
+from collections import Counter
+from typing import Any, Callable
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from grace_dl.bench.local_work import Done
+from grace_dl.bench.turns import milliseconds
+from grace_dl.dist import register_hook
+from grace_dl.engine import groups
+from grace_dl.kernels import torch_arrays
+from grace_dl.kernels.arrays import Array, place_of
+from grace_dl.kernels.cuda import gpu, launcher
+from grace_dl.methods.job import runs
+from grace_dl.torch import tensors
+from grace_dl.transports.base import Pending, Transport
+
+_PLACE = torch.device("cpu", 0)
+#: DDP's default of 25 MiB.
+_VALUES_IN_A_BUCKET = 25 * 2**18
+#: By then a step is recorded.
+_WARM_UP_STEPS = 4
+_counts: Counter[str] = Counter()
+
+
+class _Absent(Transport):
+    """One of many ranks. What the others would send lies in memory already."""
+
+    name = "benchmark's transport"
+    ordered, ragged = True, False
+    has_broadcast = has_alltoall = True
+    summable = Transport.summable | {"bfloat16"}
+    rank = size = 0
+
+    def __init__(self, size: int) -> None:
+        self.size, self.scope = size, object()
+        self._rooms: dict[str, Array] = {}
+        self.names: set[str] = set()
+
+    def reaches(self, place: Any) -> bool:
+        return True
+
+    def sum(self, name: str, buffer: Array) -> Pending:
+        self.names.add(name)
+        return Done(buffer)
+
+    def broadcast(self, name: str, words: Array, root: int) -> Pending:
+        return self.sum(name, words)
+
+    def alltoall(self, name: str, words: Array) -> Pending:
+        return self.sum(name, words)
+
+    def gather(self, name: str, words: Array) -> Pending:
+        if place_of(words) is None:
+            return Done(np.tile(words, self.size))
+        if name not in self._rooms:
+            self._rooms[name] = torch_arrays.device_array(
+                torch.empty(self.size * len(words), dtype=torch.int32), _PLACE
+            )
+        return self.sum(name, self._rooms[name])
+
+
+class _Bucket:
+    """As DDP's `GradBucket`, which also makes its views anew for each caller."""
+
+    def __init__(self, index: int, parameters: list[torch.Tensor], is_last: bool) -> None:
+        self._sizes = [each.numel() for each in parameters]
+        buffer = torch.empty(sum(self._sizes))
+        self.index, self.is_last = lambda: index, lambda: is_last
+        self.buffer, self.parameters = lambda: buffer, parameters.copy
+        for gradient in self.gradients():
+            if gradient.dim() == 1:
+                gradient.fill_(1)  # The hook looks for a small gradient that is not zero.
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [flat.view_as(each) for flat, each in zip(self.buffer().split(self._sizes), self.parameters())]
+
+
+def _backward_of(spec: str, shapes: list[list[int]], transport: Transport) -> Callable[[], None]:
+    module, wrapper = nn.ParameterList(torch.empty(shape) for shape in shapes), nn.parallel.DistributedDataParallel
+    untouched: Any = {"init_sync": False} if "init_sync" in inspect.signature(wrapper).parameters else {}
+    model = wrapper(module, **untouched)
+    model._has_rebuilt_buckets = True
+    with mock.patch.object(model, "register_comm_hook") as registered:
+        register_hook(model, spec).bind(transport)
+    (state, hook), parameters = registered.call_args[0], list(module)[::-1]
+    cuts = runs([each.numel() for each in parameters], _VALUES_IN_A_BUCKET)
+    buckets = [_Bucket(index, parameters[cut], cut == cuts[-1]) for index, cut in enumerate(cuts)]
+
+    def backward(alive: Any = model) -> None:
+        for bucket in buckets:
+            hook(state, bucket)
+
+    return backward
+
+
+def _measure(spec: str, shapes: list[list[int]], ranks: int, steps: int) -> dict[str, Any]:
+    transport, times = _Absent(ranks), []
+    backward = _backward_of(spec, shapes, transport)
+    for _ in range(_WARM_UP_STEPS + steps):
+        _counts.clear()
+        times.append(milliseconds(backward))
+    buckets = len({name.split(".")[1] for name in transport.names})
+    counts = {name: _counts[name] for name in ("launches", "downloads")}
+    return {"ms": min(times[_WARM_UP_STEPS:]), "buckets": buckets, **counts}
+
+
+def _launch(*arguments: Any) -> None:
+    _counts["launches"] += 1
+
+
+def _download(array: Array) -> np.ndarray:
+    _counts["downloads"] += 1
+    return np.zeros(array.shape, array.dtype)
+
+
+def main() -> None:
+    for owner, name, stand_in in [
+        (tensors, "gpu_of", lambda tensor: _PLACE),
+        (launcher, "start", _launch),
+        (torch_arrays, "download", _download),
+        (gpu.Gpu, "zeros", gpu.Gpu.empty),
+        (groups, "fault_of", lambda *arguments: ""),
+    ]:
+        setattr(owner, name, stand_in)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    print(json.dumps([_measure(**case) for case in json.load(sys.stdin)]))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
