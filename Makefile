@@ -23,7 +23,7 @@ TESTS := $(STACKS:%=test-%) test-cuda test-across
 stack_of = $(or $(filter $(STACKS),$(1:with_%=%)),torch)
 pytest = .venv/$(call stack_of,$(firstword $1))/bin/python -m pytest $(PYTEST_FLAGS) $(1:%=tests/%)
 
-.PHONY: help demo test lint env-cuda ready-torch $(ENVS) $(TESTS) $(SUITES:%=suite-%)
+.PHONY: help demo test test-tritons lint env-cuda ready-torch $(ENVS) $(TESTS) $(SUITES:%=suite-%)
 # `make test` has lanes of its own, and a build uses every core.
 .NOTPARALLEL:
 .SECONDARY:
@@ -33,6 +33,7 @@ help:
 	@echo "make env-STACK   set up one stack in .venv/STACK: $(STACKS)"
 	@echo "make test        set up every stack and run every test, LANES=$(LANES) suites at a time"
 	@echo "make test-GROUP  the same for one group of suites: $(TESTS:test-%=%)"
+	@echo "make test-tritons  the GPU kernels' tests under the Tritons of other PyTorch releases"
 	@echo "make lint        ruff, mypy and shellcheck"
 
 demo: .venv/torch/installed
@@ -76,6 +77,13 @@ $(TESTS): test-%:
 
 $(STACKS:%=test-%): test-%: env-%
 test-cuda: env-torch env-cuda
+# Those that torch 2.9 to 2.14 pin, apart from the stack's own. Each lies in a folder that only this puts on the path.
+test-tritons: .venv/torch/installed
+	for version in 3.5.1 3.6.0 3.8.0; do \
+	    folder=$(CURDIR)/.venv/tritons/$$version; \
+	    test -d $$folder || $(TORCH)/python -m pip install --quiet --no-deps --target $$folder triton==$$version; \
+	    PYTHONPATH=$$folder $(call pytest,cuda) --ignore tests/cuda/test_launched.py || exit; \
+	done
 test-across: env-torch env-tensorflow env-mxnet
 # The methods there are compared with the same methods on today's stack.
 test-legacy: env-torch
