@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from grace_dl.methods.catalogue import CODECS, example_spec
+from grace_dl.methods.catalogue import example_specs
 from grace_dl.torch import grace_from_params
 from grace_dl.transports.in_process import Cluster
 
@@ -16,8 +16,8 @@ from grace_dl.transports.in_process import Cluster
 def faults(gradient: torch.Tensor) -> list[str]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for codec in CODECS.values():
-            grace = grace_from_params(example_spec(codec))
+        for spec in example_specs():
+            grace = grace_from_params(spec)
             grace.bind(Cluster(1).transports[0])
             grace.step(gradient, "gradient")
     return [str(each.message) for each in caught if "GPU" in str(each.message)]

@@ -74,8 +74,8 @@ def _specs(name: str) -> Iterator[str]:
     memories = dict.fromkeys([codec.default_memory, "none", "residual"])
     if issubclass(codec, SparseCodec):
         memories["dgc,gradient_clipping=true"] = None
-    for memory, route in itertools.product(memories, _ROUTES):
-        yield f"{example_spec(codec)},memory={memory},communicator={route}"
+    for spec, memory, route in itertools.product([example_spec(codec), *codec.variants], memories, _ROUTES):
+        yield f"{spec},memory={memory},communicator={route}"
 
 
 def _exercise(front_end: FrontEnd, spec: str, plain: bool) -> None:
@@ -83,7 +83,7 @@ def _exercise(front_end: FrontEnd, spec: str, plain: bool) -> None:
     try:
         graces = [front_end.grace_from_params(spec) for _ in range(2)]
     except SettingsError:
-        return  # This communicator cannot carry the method.
+        return  # This memory or communicator does not go with the method.
     values = np.random.default_rng(0).standard_normal(size_of(_SHAPES[0]), np.float32)
     gradients = [
         (f"{name_of(dtype)} {shape}", converted(values[: size_of(shape)].reshape(shape), dtype))

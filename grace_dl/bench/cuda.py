@@ -7,13 +7,13 @@ import argparse
 from grace_dl.bench import options, outputs, rivals
 from grace_dl.bench.outputs import Row
 from grace_dl.local_ranks import positive
-from grace_dl.methods.catalogue import CODECS, example_spec
+from grace_dl.methods.catalogue import example_specs
 from grace_dl.table import table
 
 #: For an H100 or H200: the most ms of local work, and the most that a step may take, in steps without a hook.
 _LOCAL_TARGETS = {
     **dict.fromkeys("signsgd efsignsgd onebit qsgd:127 terngrad natural randomk:0.1 fp16".split(), 1.0),
-    **dict.fromkeys(["topk:0.01", "dgc:0.01", "threshold:0.01"], 2.0),
+    **dict.fromkeys(["topk:0.01", "topk:0.01,bits=2", "dgc:0.01", "threshold:0.01"], 2.0),
     "powersgd:4": 3.0,
 }
 _STEP_TARGET = 1.05
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     gpu = cuda_work.find_gpu()
     found: Row = {"gpu": gpu.name}
     if args.only != "step":
-        methods = args.methods or list(map(example_spec, CODECS.values()))
+        methods = args.methods or example_specs()
         found["local"] = cuda_work.local_work(gpu, methods, args.steps)
         print(f"\nLocal work on {gpu.name}: compensate, encode, update, decode two payloads\n")
         header = ["method", "ms", "until the host is done, ms", "floor, ms", "target, ms"]

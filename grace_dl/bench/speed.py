@@ -8,7 +8,7 @@ from typing import Any
 
 from grace_dl.bench import options, outputs
 from grace_dl.local_ranks import positive, under_horovodrun
-from grace_dl.methods.catalogue import CODECS, example_spec
+from grace_dl.methods.catalogue import example_specs
 from grace_dl.table import table
 
 _EXCHANGED = ["none", *options.LEADING_METHODS]
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.only != "exchange":
         from grace_dl.bench.local_work import measure
 
-        found["local"] = measure(args.methods or list(map(example_spec, CODECS.values())), args.steps, args.threads)
+        found["local"] = measure(args.methods or example_specs(), args.steps, args.threads)
         cells = [[*_times(row), f"{row['saving']:.1f}", f"{row['held']:.2f}"] for row in found["local"]]
         print("\nLocal work: compensate, encode, update, decode two payloads\n")
         print(table([*_TIMES, "times less sent", "memory held, in gradients"], cells), flush=True)

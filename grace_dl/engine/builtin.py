@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, Iterator, MutableMapping, NamedTuple, Sequence
+from typing import Any, ClassVar, Collection, Iterator, MutableMapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from grace_dl.methods.kept import Kept
 from grace_dl.methods.memories import DgcFeedback, Feedback
 from grace_dl.methods.schemes.gathered import compensated
 from grace_dl.methods.settings import KEY_OF_ARGUMENT, keys_of
-from grace_dl.methods.topk import Entries
 
 
 def as_float32(array: np.ndarray) -> np.ndarray:
@@ -86,6 +85,8 @@ class Builtin(Part):
     _ledger: Ledger
     #: The settings that the script has assigned since the last pairing, or None before the first.
     _assigned: set[str] | None = None
+    #: The settings that its constructor was given.
+    _given: Collection[str] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A subclass need not call __init__.
@@ -96,8 +97,15 @@ class Builtin(Part):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         method = self._method(*args, **kwargs)
-        for field in dataclasses.fields(method):
-            setattr(self, field.name, getattr(method, field.name))
+        self._given = [name for name in keys_of(method) if getattr(method, name) is not None]
+        for name in self._settings():
+            setattr(self, name, getattr(method, name))
+
+    def _settings(self) -> list[str]:
+        is_stock, fields = type(self).__module__.startswith("grace_dl."), dataclasses.fields(self._method)
+        return [
+            each.name for each in fields if is_stock or each.name in self._given or "only_if_given" not in each.metadata
+        ]
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute[:1] != "_":
@@ -113,8 +121,7 @@ class Builtin(Part):
         object.__setattr__(self, attribute, value)
 
     def _configured(self) -> Any:
-        fields = dataclasses.fields(self._method)
-        return self._method(**{field.name: getattr(self, field.name) for field in fields if hasattr(self, field.name)})
+        return self._method(**{name: getattr(self, name) for name in self._settings() if hasattr(self, name)})
 
     def _job(self, tensor: Tensor, name: str) -> Job:
         """For one tensor, on a copy of its state."""
@@ -174,8 +181,7 @@ class BuiltinCompressor(Builtin, Compressor):
         (spec,) = job.specs
         fields = [_as_field(self.framework.to_array(each), dtype) for each, dtype in zip(tensors, codec.field_types)]
         lengths, allowed = tuple(map(len, fields)), codec.lengths(spec.shape, spec.size)
-        # Decoding checks the lengths that can vary.
-        if len(tensors) != len(allowed) or not (codec.varying or isinstance(codec, Entries) or lengths == allowed):
+        if len(tensors) != len(allowed) or not (codec.checks_lengths or lengths == allowed):
             raise GraceError(
                 f"{type(self).__name__}.decompress needs tensors of the lengths {allowed} for {spec.name!r}, as its "
                 f"compress returned them, but got {len(tensors)} of the lengths {lengths}."

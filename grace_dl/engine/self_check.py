@@ -31,7 +31,10 @@ _verdicts: dict[Any, str] = {}
 
 def fault_of(recipe: Recipe, place: Any, make_device: Callable[[Any], Device]) -> str:
     """What is wrong with a method's kernels on a GPU, or "". It is found out once for each process."""
-    key = place, type(recipe.codec), type(recipe.feedback), recipe.communicator
+    assert recipe.codec and recipe.feedback
+    # A setting's value may change at every step, but only one that is switched on brings in other kernels.
+    switched_on = [name for part in (recipe.codec, recipe.feedback) for name, value in part.settings().items() if value]
+    key = place, type(recipe.codec), type(recipe.feedback), recipe.communicator, *switched_on
     if key not in _verdicts:
         # A workspace of its own, which a faulty kernel may leave in any state.
         gpu: Any = make_device(place)

@@ -73,6 +73,8 @@ class Codec(Configured, ABC):
     size: ClassVar[str]
     #: The spec string at which the docs and benchmarks show it, if not its bare name.
     example: ClassVar[str] = ""
+    #: Specs at which it takes other kernels than at `example`, and which are therefore checked and timed too.
+    variants: ClassVar[tuple[str, ...]] = ()
     default_memory: ClassVar[str] = "none"
     #: Its payloads can be added up as they are.
     summable: ClassVar[bool] = False
@@ -88,6 +90,11 @@ class Codec(Configured, ABC):
     keeps: ClassVar[tuple[str, ...]] = ()
     #: The element type of each field of its payload. Those of a gathered payload take four bytes.
     field_types: ClassVar[tuple[np.dtype, ...]]
+
+    @property
+    def checks_lengths(self) -> bool:
+        """Whether `decode` is safe with fields of other lengths than `lengths` gives."""
+        return self.varying
 
     @abstractmethod
     def lengths(self, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
@@ -128,6 +135,11 @@ class SparseCodec(Codec):
     """A method that sends some entries and not others."""
 
     default_memory = "residual"
+
+    @property
+    def rounds_values(self) -> bool:
+        """Whether a setting has it send less of an entry than there is."""
+        return False
 
     @abstractmethod
     def positions(self, fields: Fields, batch: Batch) -> Fields:

@@ -38,6 +38,11 @@ def example_spec(codec: type[Codec]) -> str:
     return codec.example or codec.name
 
 
+def example_specs() -> list[str]:
+    """Between them they take every kernel."""
+    return [spec for codec in CODECS.values() for spec in (example_spec(codec), *codec.variants)]
+
+
 def default_communicator(codec: type[Codec]) -> str:
     return "allreduce" if codec.summable else "allgather"
 
@@ -45,6 +50,8 @@ def default_communicator(codec: type[Codec]) -> str:
 def check_memory(codec: Codec, memory: Feedback) -> None:
     if isinstance(memory, DgcFeedback) and not isinstance(codec, SparseCodec):
         reason = "it clears the entries that were sent, so it needs a method that sends only some"
+    elif isinstance(memory, DgcFeedback) and isinstance(codec, SparseCodec) and codec.rounds_values:
+        reason = "it clears the entries that were sent, and so would lose what `bits` rounds off them"
     elif isinstance(memory, (EFSignFeedback, PowerSGDFeedback)) and memory.name != codec.name:
         reason = f"it belongs to the {memory.name} compressor"
     elif isinstance(memory, EFSignFeedback) and isinstance(codec, EFSignSGD) and memory.lr != codec.lr:

@@ -97,6 +97,7 @@ _MOMENTUM = Setting(_number, lambda value: 0 <= value < 1, "a number from 0 to b
 
 SETTINGS = {
     "compress_ratio": Setting(_number, lambda value: 0 < value <= 1, "above 0 and at most 1, such as 0.01 or 1%", 0.3),
+    "bits": Setting(whole_number, lambda value: value in (2, 4, 8, 16, 32), "2, 4, 8, 16 or 32"),
     "threshold": Setting(_number, lambda value: 0 <= value < _LARGEST, "a number from 0 up", 0.01),
     "lr": _positive(0.1),
     "quantum_num": _count(1, 2**15 - 1, 127),
@@ -158,3 +159,8 @@ class Configured:
 def without_effect(default: Any) -> Any:
     """An argument that GRACE's scripts pass, and that changes nothing here."""
     return dataclasses.field(default=default, compare=False)
+
+
+def only_if_given() -> Any:
+    """A setting that GRACE's class lacks, so that a user's subclass may have an attribute of its own by that name."""
+    return dataclasses.field(default=None, metadata={"only_if_given": True})

@@ -32,6 +32,7 @@ SIZES = (1, 7, 31, 32, 33, 129, 2047, 2049, 4100, 67_604)
 #: Settings that change the width of codes or the size of tables, some to less than a power of two.
 OTHER_WIDTHS = ["qsgd:1", "qsgd:5,bucket_size=7", "qsgd:9000", "sketch:3", "sketch:100", "sketch:300", "topk:1"]
 OTHER_WIDTHS += ["inceptionn:1e-7", "inceptionn:0.4", "threshold:0"]
+OTHER_WIDTHS += ["topk:1,bits=32", "topk:0.3,bits=4", "topk:1e-5,bits=16", "topk:0.05,bits=32"]
 CHECKPOINTED = ["topk:0.1", "dgc:0.1", "signum", "powersgd:2", "topk:0.1,communicator=alltoall"]
 MODEL = {"matrix": (12, 9), "bias": (9,), "scalar": ()}
 ROOMS = [Guarded() for _ in range(8)]

@@ -47,6 +47,7 @@ BITS = {
     **{"none": 32, "fp16": 16, "bf16": 16, "topk": 0.64, "randomk": 3.2, "dgc": 0.64, "adaq": 0.32, "terngrad": 2},
     **dict.fromkeys(["signsgd", "signum", "efsignsgd", "onebit"], 1),
     **{"qsgd": 8.25, "natural": 8, "u8bit": 8, "sketch": 6.002, "powersgd": 0.256},
+    "topk:0.01,bits=2": 0.01 * (2 + 6 + 1) + 1 / 64,
     # Half of the values are 0.02 and half are 0.
     **{"threshold": 32, "inceptionn": 6},
 }
@@ -106,7 +107,7 @@ def test_payloads_have_their_stated_size(spec):
 
     (stats,) = on_ranks(1, work)
     assert (stats["steps"], stats["dense_bytes"]) == (1, 4 * 10**6)
-    stated = math.ceil(BITS[spec.partition(":")[0]] * 10**6 / 8)
+    stated = math.ceil(BITS.get(spec, BITS[spec.partition(":")[0]]) * 10**6 / 8)
     assert (stated // 2 if spec.startswith("adaq") else stated) <= stats["sent_bytes"] <= stated + 64
 
 

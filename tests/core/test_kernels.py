@@ -24,6 +24,7 @@ DISTRIBUTIONS = {
     "constant": np.full(SIZE, 0.3, np.float32),
 }
 OTHER_SETTINGS = "topk:0.5 topk:1.0 topk:0.00001 qsgd:1 qsgd:15 qsgd:256 qsgd:32767 inceptionn:0.000001 inceptionn:0.1"
+OTHER_SETTINGS += " topk:0.5,bits=2 topk:0.01,bits=4 topk:1.0,bits=8 topk:0.00001,bits=16 topk:0.7,bits=32"
 
 
 def roundtrip(spec, values):
@@ -43,6 +44,13 @@ def test_one_payload_decodes_as_stated(spec):
 def test_qsgd_blocks_of_any_size(block):
     expected = reference.qsgd(NORMAL, reference.make_key(0, 0, 0, 0), 7, block)
     reference.assert_matches(roundtrip(f"qsgd:7,bucket_size={block}", NORMAL), expected, "qsgd")
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+@pytest.mark.parametrize("spec", ["topk:0.01", "topk:0.3", "adaq:0.5"])
+def test_positions_rise_even_among_ties(spec, name):
+    fields, _ = grace_from_params(spec).compressor.compress(torch.from_numpy(DISTRIBUTIONS[name]), "tensor")
+    assert all((positions.diff() > 0).all() for positions in fields[1::2])
 
 
 def test_topk_is_exact_when_the_sample_misleads():

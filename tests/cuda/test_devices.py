@@ -258,3 +258,18 @@ def test_capturing_a_cuda_graph_is_refused_and_loses_nothing():
             named[0][1].clone()
             grace.send_step(named[0][1], "a")
     assert take_step(grace, 1, ON_GPU) == take_step(twin, 1, ON_CPU)
+
+
+@pytest.mark.parametrize(
+    "levels, bitmap",
+    [([2, 8], 0b0001_0011), ([2, 8], 0b1101_0011), ([2, 8], 0b1_0001_0011), ([8, 2], 0b1001_0011)],
+    ids=["too few", "too many", "outside", "falling levels"],
+)
+def test_damaged_narrow_entries_get_a_position_outside_their_tensor(levels, bitmap):
+    from grace_dl.kernels.cuda.gpu import Gpu
+
+    gpu = Gpu(FIRST)
+    payload = [gpu.adopt(np.float32(levels))], [gpu.adopt(np.int32([bitmap, 0]))]
+    positions = gpu.zeros((4,), np.int32)
+    gpu.kernels.unpack_entries(*payload, [3], 2, [gpu.empty((4,), np.float32)], [positions])
+    assert not set(positions.to_host().tolist()) <= set(range(40))

@@ -13,18 +13,20 @@ SETTINGS = [
     *("qsgd:3,bucket_size=100", "qsgd:1000,bucket_size=5000", "sketch:5", "sketch:100", "sketch:1000"),
     *("inceptionn:1e-6", "topk:1", "threshold:100", "dgc:0.01,gradient_clipping=true", "powersgd:5"),
     *("efsignsgd,communicator=alltoall", "topk:0.01,communicator=alltoall", "adaq:0.3"),
-    "bf16,communicator=allgather",
+    *("bf16,communicator=allgather", "topk:0.3,bits=4", "topk:1,bits=32", "topk:1e-4,bits=16", "topk:0.9,bits=8"),
+    *("topk:0.05,bits=32", "topk:0.1,bits=2,communicator=alltoall"),
 ]
 #: Their payloads hold sums over a tensor, which the two devices add up in different orders.
 WITH_SUMS = ("efsignsgd", "onebit", "adaq", "sketch", "powersgd")
 
 
 def gradients(rank):
-    """Several blocks with a ragged end; many equal magnitudes and zeros; a range of 60 binades."""
+    """Several blocks with a ragged end; many equal magnitudes and zeros; fewer values than are sent; a range of 60 binades."""
     generator = torch.Generator().manual_seed(rank)
     return {
         "normal": 0.02 * torch.randn(67, 131, generator=generator),
         "ties": torch.randint(-2, 3, (4101,), generator=generator) / 4,
+        "few": torch.zeros(3000).index_fill(0, torch.tensor([3, 2900]), rank + 1),
         "wide": torch.randn(33, generator=generator) * 2.0 ** torch.linspace(-50, 10, 33).round(),
     }
 

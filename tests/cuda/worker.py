@@ -67,9 +67,9 @@ def counted(owner, name):
 
 def train(wrap, spec):
     """Also counts the last step's copies to the host, and its allocations."""
-    layers, method = Model(), spec.split(",")[0]
+    layers = Model()
     model, optimizer = wrap(layers, f"{spec},bucket_mb=0.002")
-    simulations = [Simulation(method, place, 0, "alltoall" in spec) for place in range(len(NAMES))]
+    simulations = [Simulation(spec, place, 0, "alltoall" in spec) for place in range(len(NAMES))]
     for step in range(STEPS):
         optimizer.zero_grad()
         with counted(torch_arrays, "download") as downloads, counted(Launcher, "empty") as allocations:

@@ -13,14 +13,19 @@ import pytest
 import torch
 
 from grace_dl import GraceError
-from grace_dl.methods.catalogue import CODECS, example_spec
+from grace_dl.methods.catalogue import CODECS, example_specs
 from support.reference import Simulation, assert_matches
 
-SPECS = [example_spec(codec) for codec in CODECS.values()]
+
+def codec_of(spec):
+    return CODECS[spec.split(",")[0].split(":")[0]]
+
+
+SPECS = example_specs()
 SLICED_SPECS = [
-    f"{example_spec(codec)},communicator=alltoall"
-    for codec in CODECS.values()
-    if not (codec.summable or codec.varying or codec.name == "dgc")
+    f"{spec},communicator=alltoall"
+    for spec in SPECS
+    if not (codec_of(spec).summable or codec_of(spec).varying or spec.startswith("dgc"))
 ]
 SHAPES = {"conv": (12, 6, 3, 3), "bias": (9,), "matrix": (40, 129), "scalar": (), "empty": (0, 3), "seven": (7,)}
 #: Makes the tensors above fall into several buckets.
@@ -59,15 +64,15 @@ def fingerprint(results):
 def assert_same(me, spec, first, second):
     """Bit for bit, unless the transport adds in an order of its own."""
     for name in first:
-        if me.world <= 2 or not CODECS[spec.split(",")[0].split(":")[0]].summable:
+        if me.world <= 2 or not codec_of(spec).summable:
             assert torch.equal(first[name], second[name]), name
         else:
             assert_matches(first[name].numpy(), second[name].numpy(), spec, name)
 
 
 def matches_the_numpy_statement(me, spec):
-    grace, method, sliced = me.make(spec, SMALL_BUCKETS, "seed=5"), spec.split(",")[0], "alltoall" in spec
-    simulations = {name: Simulation(method, place, 5, sliced) for place, name in enumerate(SHAPES)}
+    grace, sliced = me.make(spec, SMALL_BUCKETS, "seed=5"), "alltoall" in spec
+    simulations = {name: Simulation(spec, place, 5, sliced) for place, name in enumerate(SHAPES)}
     results = [exchange(grace, me.gradients(step)) for step in range(3)]
     for step, result in enumerate(results):
         for name, simulation in simulations.items():
@@ -124,7 +129,7 @@ def ignores_order_and_buckets(me, spec):
 
 
 def residual_loses_nothing(me, spec):
-    codec = CODECS[spec.split(",")[0].split(":")[0]]
+    codec = codec_of(spec)
     if codec.votes:
         return None
     grace = me.make(spec, *([] if codec.name in ("efsignsgd", "powersgd") else ["memory=residual"]))

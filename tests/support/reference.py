@@ -39,6 +39,19 @@ def topk(g, key, ratio):
     return _only(g, _largest(np.abs(g), ratio, g.size))
 
 
+def narrow_topk(g, ratio, bits):
+    chosen = _largest(np.abs(g), ratio, g.size)
+    size = np.abs(g[chosen]).astype(float)
+    low, high = size.min(), size.max()
+    if bits == 2 and low < high:
+        above = size > F32(size.mean())
+        low, high = float(F32(size[~above].mean())), float(F32(size[above if above.any() else ~above].mean()))
+    levels = low + (high - low) * np.linspace(0, 1, 2 ** (bits - 1)) ** 2
+    out = np.zeros_like(g)
+    out[chosen] = signs(g[chosen]) * levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, size, "right")]
+    return out
+
+
 def randomk(g, key, ratio):
     k = max(1, math.floor(g.size * ratio))
     bounds = np.arange(k + 1) * (g.size * 2**32 // k) >> 32
@@ -145,10 +158,12 @@ MAIN_DEFAULTS = {"efsignsgd": 0.1, "signum": 0.9, "inceptionn": 2.0**-10}
 
 
 class Simulation:
-    """One tensor's exchange under a spec `name[:value]`, with the method's default memory."""
+    """One tensor's exchange under a spec, with the method's default memory. Of the keys, it reads only `bits`."""
 
     def __init__(self, spec, place=0, seed=0, sliced=False):
-        self.name, _, value = spec.partition(":")
+        method, *keys = spec.split(",")
+        self.name, _, value = method.partition(":")
+        self.bits = int(dict(key.split("=") for key in keys).get("bits", 32))
         self.setting = (int(value) if value.isdigit() else float(value)) if value else MAIN_DEFAULTS.get(self.name)
         self.place, self.seed, self.sliced, self.steps = place, seed, sliced, 0
         self.residual = self.momentum = self.second_residual = F32(0)
@@ -166,6 +181,8 @@ class Simulation:
         return make_key(self.seed, self.steps, self.place, -1 if self.name in ("randomk", "powersgd") else rank, part)
 
     def _decoded(self, g, rank, part=0):
+        if self.bits < 32 and g.size:
+            return narrow_topk(g, self.setting, self.bits)
         return DECODED[self.name](g, self._key(rank, part), self.setting).astype(F32) if g.size else g
 
     def _slices(self, g, world):

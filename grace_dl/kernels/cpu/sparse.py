@@ -157,17 +157,29 @@ def _collect(values: Array, peak: Array, feed: Any, side: int, cut: int, positio
 
 
 @helper
-def _add_ties(values: Array, side: int, cut: int, positions: Array, count: int, k: int) -> int:
+def _find_ties(values: Array, side: int, cut: int, ties: Array) -> int:
+    """The first positions whose key is the cut, as far as there is room. Returns how many."""
+    count = int64(0)
     for start in range(0, len(values), LANES):
         keys, left = _keys_of(read(values, start), side), len(values) - start
         mask = _above(keys, cut - 1, left) ^ _above(keys, cut, left)
         while mask:
-            positions[count] = start + lowest_bit(mask)
+            ties[count] = start + lowest_bit(mask)
             mask &= mask - 1
             count += 1
-            if count == k:
+            if count == len(ties):
                 return count
     return count
+
+
+@inline
+def _merge(positions: Array, count: int, others: Array) -> None:
+    """Both rise, and so does the result. `positions` has room for it."""
+    for left in range(len(others), 0, -1):
+        while count and positions[count - 1] > others[left - 1]:
+            count -= 1
+            positions[count + left] = positions[count]
+        positions[count + left - 1] = others[left - 1]
 
 
 @inline
@@ -201,7 +213,9 @@ def _select(
     count, members = _collect(values, peak, feed, side, cut, positions)
     k = max(min(members, 1), int(members * ratio)) if side else len(chosen)
     if count < k:
-        count = _add_ties(values, side, cut, positions, count, k)
+        tied = _find_ties(values, side, cut, window(keys, 0, k - count))
+        _merge(positions, count, window(keys, 0, tied))
+        count += tied
     if count < k:
         cut = -1
         count = _collect(values, window(peak, 0, 0), (window(gradient, 0, 0), beta, gamma), side, cut, positions)[0]
@@ -228,7 +242,7 @@ def _workspace(values: Arrays) -> Arrays:
 
 
 def select_largest(values: Arrays, chosen: Arrays, *feed: Any) -> None:
-    """Fills `chosen` with the positions of the largest magnitudes; of equals, the lowest positions."""
+    """Fills `chosen` with the rising positions of the largest magnitudes; of equals, the lowest positions."""
     _select(values, 0, 0.0, chosen, *_workspace(values), *feed)
 
 

@@ -13,7 +13,18 @@ import triton
 
 from grace_dl.kernels import cpu
 from grace_dl.kernels.arrays import ABSENT, Array, DeviceArray, on_host, place_of, split
-from grace_dl.kernels.cuda import bins, dense, fixed_point, levels, low_rank, moves, select, signs, sparse
+from grace_dl.kernels.cuda import (
+    bins,
+    dense,
+    fixed_point,
+    levels,
+    low_rank,
+    moves,
+    narrow_entries,
+    select,
+    signs,
+    sparse,
+)
 from grace_dl.kernels.cuda.elements import KINDS, forms_of
 from grace_dl.kernels.cuda.launcher import Launcher
 from grace_dl.kernels.cuda.recording import Recording
@@ -21,7 +32,7 @@ from grace_dl.kernels.cuda.tables import Keys
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 
-_MODULES = (bins, dense, fixed_point, levels, low_rank, select, signs, sparse, Launcher)
+_MODULES = (bins, dense, fixed_point, levels, low_rank, narrow_entries, select, signs, sparse, Launcher)
 _KERNELS = {name: vars(module)[name] for module in _MODULES for name in cpu.__all__ if name in vars(module)}
 
 
