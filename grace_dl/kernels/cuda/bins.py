@@ -34,7 +34,7 @@ _SMALLEST_SAMPLE = 8192
 _SAMPLES_A_BIN = 128
 #: Atomic sums onto one address queue up. So a tensor has about so many tallies: its bins, in several copies.
 _TALLIES = 4096
-_BINS_AT_ONCE, _COPIES_AT_ONCE = tl.constexpr(64), tl.constexpr(32)
+_BINS_AT_ONCE, _COPIES_AT_ONCE, _WORDS_AT_ONCE = tl.constexpr(64), tl.constexpr(32), tl.constexpr(512)
 _WIDEST_PAIRED = tl.constexpr(WIDEST_PAIRED)
 
 
@@ -82,9 +82,12 @@ def _sort(sample: Floats, count: tl.tensor) -> None:
 
 
 @kernel
-def _find_edges(sources: Table, samples: Table, bins: tl.int32, edges: Floats) -> None:
-    """One program a tensor."""
+def _find_edges(sources: Table, samples: Table, bins: tl.int32, edges: Floats, tallies: Table, words: tl.int32) -> None:
+    """One program a tensor. It also clears the tensor's tallies, which take so many words."""
     tensor, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK).to(tl.int64)
+    for first in range(0, words, _WORDS_AT_ONCE):
+        word = first + tl.arange(0, _WORDS_AT_ONCE)
+        tl.store(tallies + tensor * words + word, 0, word < words)
     sample, count = floats(samples, tensor), length(samples, tensor)
     for start in range(0, count, BLOCK):
         at = start + lanes
@@ -140,7 +143,6 @@ def _bin_by_edges(
 def _bin_means(
     grid: Table, tallies: Table, copies: tl.int32, edges: Floats, peaks: Table, digits: Table, means: Table
 ) -> None:
-    """Leaves the tallies at zero."""
     tensor, start, bins = block_of(grid)
     codes, peak = start + tl.arange(0, _BINS_AT_ONCE), tl.load(floats(peaks, tensor))
     total, members = tl.zeros([_BINS_AT_ONCE], tl.int64), tl.zeros([_BINS_AT_ONCE], tl.int64)
@@ -150,9 +152,6 @@ def _bin_means(
         inside = (copy < copies) & (codes < bins)[None, :]
         total += tl.sum(tl.load(tally, inside, 0), 0)
         members += tl.sum(tl.load(tally + 1, inside, 0), 0)
-        tl.debug_barrier()
-        tl.store(tally, 0, inside)
-        tl.store(tally + 1, 0, inside)
     scale = _steps_per_unit(codes, edges + tensor * bins, bins, peak, tl.load(digits + tensor))
     found = total.to(tl.float64) / scale / tl.maximum(members, 1).to(tl.float64)
     tl.store(floats(means, tensor) + codes, saturate(found), codes < bins)
@@ -163,10 +162,10 @@ def bin_by_quantiles(gpu: Launcher, values: Arrays, width: int, words: Arrays, m
     samples = gpu.scratch("sample", [min(each.size, max(_SMALLEST_SAMPLE, _SAMPLES_A_BIN * bins)) for each in values])
     (edges,), peaks = gpu.scratch("edges", [count * bins]), gpu.scratch("bounds", [1] * count)
     copies = max(_TALLIES // bins, 1)
-    tallies = gpu.zeroed("tallies", 2 * count * copies * bins, np.int64)
+    (tallies,) = gpu.scratch("tallies", [2 * count * copies * bins], np.int64)
     digits = tuple(62 - each.size.bit_length() for each in values)
     find_peak(gpu, values, peaks)
-    gpu.run(_find_edges, count, values, samples, bins, edges)
+    gpu.run(_find_edges, count, values, samples, bins, edges, tallies, 2 * copies * bins)
     gpu.over(_bin_by_edges, values, values, edges, bins, peaks, digits, width, words, tallies, copies)
     gpu.over(_bin_means, grid_over(means, _BINS_AT_ONCE.value), tallies, copies, edges, peaks, digits, means)
 

@@ -96,7 +96,7 @@ class Launcher:
         return self.scratch(purpose, [SLOTS.value * programs], dtype)[0]
 
     def zeroed(self, purpose: str, length: int, dtype: Any) -> DeviceArray:
-        """At least so many zeros. A kernel that counts in them puts them back, which saves a launch to clear them."""
+        """At least so many zeros. A launch that counts in them puts them back before it ends."""
         if purpose not in self._scratch or self._scratch[purpose].size < length:
             self._scratch[purpose] = self.zeros((length,), dtype)
         return self._scratch[purpose]
