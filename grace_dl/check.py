@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from grace_dl.engine.bucketed import Bucketed
+from grace_dl.compat.bucketed import Bucketed
+from grace_dl.compat.communicator import store_of
+from grace_dl.compat.users_calls import averages
 from grace_dl.errors import GraceError
 from grace_dl.kernels.dtypes import FLOAT16, FLOAT32
 from grace_dl.methods.memories import DgcFeedback
-from grace_dl.methods.schemes.sliced import SLICE_RESIDUALS, slice_of
+from grace_dl.methods.schemes.sliced import SLICE_RESIDUALS, slice_name, slice_of
+from grace_dl.state.store import StateStore
 from grace_dl.transports.in_process import Cluster
 
 _TENSORS = {
@@ -69,41 +73,56 @@ def _run(grace: Any, cluster: Cluster, rank: int) -> _Run:
 
 
 def _held(grace: Bucketed, name: str, rank: int, ranks: int) -> np.ndarray:
-    """What a rank has yet to send, in the result's units: what its memory would add to a gradient of zeros."""
-    framework, pairing, shape = grace.framework, grace._pair(), _TENSORS[name][0]
+    """What a rank has yet to send, in the result's units: what its memories would add to a gradient of zeros."""
+    framework, shape = grace.framework, _TENSORS[name][0]
     size = int(np.prod(shape))
-    parts = {name: np.zeros(shape, np.float32)}
-    if grace.route == "alltoall" and not pairing.fused:
-        parts = {
-            f"{name}[{each}/{ranks}]": np.zeros(size, np.float32)[slice_of(size, each, ranks)] for each in range(ranks)
-        }
-    kept = [grace.memory.compensate(framework.to_tensor(zeros), part) for part, zeros in parts.items() if zeros.size]
-    gain = pairing.feedback.gain if pairing.codec and pairing.feedback else 1.0
-    held = gain * np.concatenate([framework.to_array(each).ravel() for each in kept]).astype(np.float64)
-    second = grace._own_state[SLICE_RESIDUALS].get(name)
-    if second is not None:
-        held[slice_of(size, rank, ranks)] += ranks * second * (gain if pairing.fused else 1.0)
+    held = np.zeros(size)
+    for store in store_of(grace).all():
+        parts, is_users = {name: np.zeros(shape, np.float32)}, store.method.users_scheme is not None
+        if store.method.route == "alltoall" and is_users:
+            zeros = np.zeros(size, np.float32)
+            parts = {slice_name(name, each, ranks): zeros[slice_of(size, each, ranks)] for each in range(ranks)}
+        kept = [
+            store.memory.compensate(framework.to_tensor(zeros), part) for part, zeros in parts.items() if zeros.size
+        ]
+        held += store.gain * np.concatenate([framework.to_array(each).ravel() for each in kept])
+        second = store.by_kind[SLICE_RESIDUALS].get(name)
+        if second is not None:
+            held[slice_of(size, rank, ranks)] += ranks * second * (1.0 if is_users else store.gain)
     return held.reshape(shape)
 
 
-def _promises_to_lose_nothing(grace: Bucketed) -> bool:
-    feedback = grace._pair().feedback
+def _promises_to_lose_nothing(store: StateStore) -> bool:
+    feedback = store.method.feedback
     keeps_residual = feedback is None or (bool(feedback.keeps) and not isinstance(feedback, DgcFeedback))
-    return (
-        keeps_residual and getattr(feedback, "factors", (1, 1))[0] == 1 and getattr(grace.compressor, "average", True)
-    )
+    return keeps_residual and getattr(feedback, "factors", (1, 1))[0] == 1 and averages(store)
 
 
-def check_method(make_grace: Callable[[], Any], ranks: int = 3, lossless: bool | None = None) -> Report:
-    """Runs a few steps on ranks that are threads, each with its own `make_grace()`, and raises at the first fault.
+def check_method(make_grace: Callable[[], Any] | str, ranks: int = 3, lossless: bool | None = None) -> Report:
+    """Runs a few steps on ranks that are threads, and checks what every method promises.
 
-    `lossless` says whether the results so far, plus what the memories hold, must add up to the gradients so far.
-    By default they must, unless the method votes or its memory is `NoneMemory`, `DgcMemory` or one that decays.
+    Args:
+        make_grace: A function that builds one rank's grace object, or a spec, which is built for PyTorch.
+        ranks: How many to run.
+        lossless: Whether the results so far, plus what the memories hold, must add up to the gradients so far. By
+            default they must, unless the method votes or its memory is `NoneMemory`, `DgcMemory` or one that decays.
+
+    Raises:
+        GraceError: At the first promise that is broken.
+
+    Example:
+        >>> from grace_dl.check import check_method
+        >>> check_method("topk:0.1").nothing_lost
+        True
     """
+    if isinstance(make_grace, str):
+        from grace_dl.dist import grace_from_params
+
+        make_grace = partial(grace_from_params, make_grace)
     cluster = Cluster(ranks)
     runs = cluster.run(lambda rank: _run(make_grace(), cluster, rank))
     grace, results = runs[0]
-    lossless = _promises_to_lose_nothing(grace) if lossless is None else lossless
+    lossless = all(map(_promises_to_lose_nothing, store_of(grace).all())) if lossless is None else lossless
     squared_error = squared_length = 0.0
     for name, (_, dtype) in _TENSORS.items():
         if not np.isfinite(results[name]).all():

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from grace_dl.engine.auto.candidates import SAFE
-from grace_dl.engine.bucketed import COMMUNICATORS
-from grace_dl.engine.params import keys_of
+from grace_dl import registry
+from grace_dl.auto.candidates import SAFE
+from grace_dl.compat.bucketed import COMMUNICATORS
 from grace_dl.errors import SettingsError
 from grace_dl.methods.base import Codec
 from grace_dl.methods.catalogue import CODECS, MEMORIES, check_communicator, default_communicator
-from grace_dl.methods.settings import SETTINGS
+from grace_dl.methods.settings import SETTINGS, keys_of
 from grace_dl.table import table
 
 
@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
         }
         lines += [f"{name}  ({codec.paper})" if codec.paper else name]
         lines += [f"  {label:15}{fact}" for label, fact in facts.items() if fact]
+    lines += [f"{name}  (from another package)" for name in registry.names()]
     lines += [
         "",
         "memories",

@@ -12,12 +12,12 @@ from typing import Any, Iterator, NoReturn
 
 import numpy as np
 
-from grace_dl.engine.builtin import converted
-from grace_dl.engine.framework import Framework
-from grace_dl.engine.front_end import FrontEnd
+from grace_dl.compat.front_end import FrontEnd
 from grace_dl.errors import GraceError, SettingsError
+from grace_dl.framework import Framework
 from grace_dl.kernels.arrays import size_of
 from grace_dl.kernels.dtypes import FLOATS, name_of
+from grace_dl.kernels.host import converted
 from grace_dl.methods.base import SparseCodec
 from grace_dl.methods.catalogue import CODECS, example_spec
 from grace_dl.methods.settings import choose

@@ -14,8 +14,8 @@ from typing import Iterator
 from grace_dl.bench import options, outputs, resnet50
 from grace_dl.bench.outputs import Row, Rows
 from grace_dl.bench.turns import progress
-from grace_dl.engine.bucketed import COMMUNICATORS
-from grace_dl.engine.params import read_params
+from grace_dl.compat.bucketed import COMMUNICATORS
+from grace_dl.compat.params import read_params
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.methods.catalogue import CODECS
 from grace_dl.table import table
@@ -93,7 +93,7 @@ def _print(rows: Rows) -> None:
 def _varies(spec: str) -> bool:
     (name, _), _, (route, _) = read_params(spec)
     # Of the payloads whose size varies, only that one may be empty.
-    if route not in COMMUNICATORS or (CODECS[name].varying and name != "threshold"):
+    if route not in COMMUNICATORS or name not in CODECS or (CODECS[name].varying and name != "threshold"):
         raise SettingsError(f"{spec!r} has no step that can be timed with no kernel run. Use `grace-dl bench cuda`.")
     return CODECS[name].varying
 

@@ -10,6 +10,7 @@ import inspect
 import json
 import sys
 from collections import Counter
+from contextlib import suppress
 from typing import Any, Callable
 from unittest import mock
 
@@ -21,7 +22,6 @@ from torch import nn
 from grace_dl.bench.local_work import Done
 from grace_dl.bench.turns import milliseconds
 from grace_dl.dist import register_hook
-from grace_dl.engine import groups
 from grace_dl.kernels import torch_arrays
 from grace_dl.kernels.arrays import Array, place_of
 from grace_dl.kernels.cuda import gpu, launcher
@@ -134,9 +134,10 @@ def main() -> None:
         (launcher, "start", _launch),
         (torch_arrays, "download", _download),
         (gpu.Gpu, "zeros", gpu.Gpu.empty),
-        (groups, "fault_of", lambda *arguments: ""),
     ]:
         setattr(owner, name, stand_in)
+    with suppress(ImportError, AttributeError):  # An older checkout does not try its kernels first.
+        mock.patch("grace_dl.engine.self_check.fault_of", lambda *arguments: "").start()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     print(json.dumps([_measure(**case) for case in json.load(sys.stdin)]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from grace_dl.bench import outputs
-from grace_dl.engine.params import read_params
+from grace_dl.compat.params import read_params
 from grace_dl.local_ranks import positive, require
 
 #: A sparse method, a quantiser and a low-rank one.

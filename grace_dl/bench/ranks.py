@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
+from grace_dl.auto.candidates import Candidate
 from grace_dl.bench import links, options, outputs, resnet50
 from grace_dl.bench.outputs import Row, Rows
 from grace_dl.bench.shaped_link import INTERFACE, check_shaping, shaped_hosts
-from grace_dl.engine.auto.candidates import Candidate
+from grace_dl.compat.params import read_params
 from grace_dl.engine.cost import Cost, Fabric, cost
-from grace_dl.engine.params import read_params
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.kernels.arrays import size_of
 from grace_dl.kernels.dtypes import FLOAT32

@@ -7,10 +7,10 @@ import json
 from pathlib import Path
 from typing import Callable, Dict, Iterable, NamedTuple
 
+from grace_dl.auto.candidates import SAFE
 from grace_dl.bench import outputs, plots, rivals
 from grace_dl.bench.outputs import Row, Rows, grouped
-from grace_dl.engine.auto.candidates import SAFE
-from grace_dl.engine.params import AUTO
+from grace_dl.compat.params import AUTO
 from grace_dl.errors import SettingsError
 from grace_dl.table import table
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from grace_dl.engine.params import read_params
+from grace_dl.compat.params import read_params
 from grace_dl.local_ranks import positive, require, under_horovodrun
 from grace_dl.table import table
 

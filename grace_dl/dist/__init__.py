@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from grace_dl.dist.registration import attach
-from grace_dl.engine.front_end import FrontEnd
+from grace_dl.compat.front_end import FrontEnd
 from grace_dl.torch.tensors import TorchOnUpstreams
 from grace_dl.transports.base import Transport
 from grace_dl.transports.torch_distributed import TorchDistributedTransport

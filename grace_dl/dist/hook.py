@@ -33,7 +33,7 @@ class _Bucket:
     buffer: torch.Tensor
     gradients: list[_Gradient]
     #: What the grace object needs to send them all at once, as in the step before.
-    parcel: Any = None
+    bundle: Any = None
 
 
 class _Pass:
@@ -49,7 +49,7 @@ class _Pass:
         #: Each is summed alone, or its rounding would depend on DDP's buckets, which are others after a resume.
         self.complex: list[torch.Tensor] = []
         self.parameters = 0
-        self.has_paused = self.has_passed_check = self.takes_parcels = False
+        self.has_paused = self.has_passed_check = self.takes_bundles = False
 
     @property
     def gradients(self) -> Iterator[_Gradient]:
@@ -156,20 +156,20 @@ class Hook:
             current.has_passed_check = grace.start_check(gradients[0].values, gradients[0].name, seconds)
             if not current.has_passed_check:
                 return False
-            current.takes_parcels = grace.checks_ranks and not self._blocking
+            current.takes_bundles = grace.checks_ranks and not self._blocking
         if self._unused:
             for gradient in gradients:
                 self._unused.before_sending(gradient.parameter, gradient.values, gradient.name, grace)
         if weight != 1:
             for gradient in gradients:
                 gradient.values.mul_(weight)
-        as_one = current.takes_parcels and bucket.parcel and grace.send_again(bucket.parcel)
+        as_one = current.takes_bundles and bucket.bundle and grace.send_bundle(bucket.bundle)
         if as_one:
             current.sent.append((gradients[0], as_one))
             return True
         sent = {each.name: None if self._blocking else grace.send_step(each.values, each.name) for each in gradients}
         current.sent += zip(gradients, sent.values())
-        bucket.parcel = grace.parcel_of(sent) if current.takes_parcels else None
+        bucket.bundle = grace.bundle_of(sent) if current.takes_bundles else None
         return True
 
     @torch.no_grad()

@@ -1,1 +1,1 @@
-"""The framework-neutral engine: plans, exchanges, state, and the classes that the front ends export."""
+"""Runs the steps: a session takes gradients, a policy picks their methods, and a channel carries the payloads."""

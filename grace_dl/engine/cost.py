@@ -6,7 +6,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from grace_dl.engine.routes import MOST_RANKS_TO_GATHER_HALVES
+from grace_dl.engine.channel import MOST_RANKS_TO_GATHER_HALVES
 from grace_dl.kernels.arrays import size_of
 from grace_dl.kernels.dtypes import FLOAT32, name_of
 from grace_dl.methods.base import Codec

@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from typing import Any, Callable, NamedTuple
 
-from grace_dl.engine import checkpoint
-from grace_dl.engine.checkpoint import Tree
-from grace_dl.engine.checkpoint_layout import SHARED
-from grace_dl.engine.resizing import resized
+from grace_dl.engine.session import Session
 from grace_dl.errors import GraceError
+from grace_dl.state import checkpoint
+from grace_dl.state.checkpoint import Tree
+from grace_dl.state.resizing import resized, shared_state
+from grace_dl.state.store import StateStore
 
 
 class _Commit(NamedTuple):
@@ -26,8 +27,8 @@ class ElasticMemory:
     keeps the memory for both until `confirm` says that all have saved, and `sync` takes the one that fits rank 0's.
     """
 
-    def __init__(self, grace: Any) -> None:
-        self._grace = grace
+    def __init__(self, session: Session, read_store: Callable[[], StateStore]) -> None:
+        self._session, self._read_store = session, read_store
         self._saved = self._capture()
         self._commits = [self._saved]
         self._prepared = self._has_synced = False
@@ -56,15 +57,14 @@ class ElasticMemory:
             # The hosts changed in the middle of a step.
             self.restore()
             live = self._saved
-        shared = {path: kept for path, kept in live.own["state"].items() if path.endswith(SHARED)}
-        parts = self._grace._pair().parts
+        shared, parts = shared_state(live.own), checkpoint.parts_with_state(self._read_store())
         common = {
             path: saved for path, saved in live.own["parts"].items() if getattr(parts[path], "same_on_all_ranks", False)
         }
         tensors, shared, common, job_has_run = broadcast((live.own["tensors"], shared, common, self._has_synced))
         has_just_joined = job_has_run and not self._has_synced
         fitting = [each for each in (live, *self._commits[::-1]) if _steps(each.own["tensors"]) == _steps(tensors)]
-        transport = self._grace._router().transport
+        transport = self._session.channel.transport
         if fitting and not has_just_joined:
             own, world, loaded = fitting[0]
             own = own if loaded else resized(own, world, transport.rank, transport.size)
@@ -77,21 +77,17 @@ class ElasticMemory:
             own, loaded = {**live.own, "state": shared, "parts": {}}, None
         own = {**own, "rank": transport.rank, "tensors": tensors, "parts": {**own["parts"], **common}}
         self._load(_Commit(own, transport.size, loaded))
-        self._has_synced = True
-        self._grace._after_sync()
+        self._has_synced = self._session.is_synced = True
 
     def _capture(self) -> _Commit:
-        grace = self._grace
-        grace._require_rest("commit()")
-        return _Commit(checkpoint.capture(grace._pair()), grace._ledger.world, grace._loaded)
+        self._session.require_rest("commit()")
+        return _Commit(checkpoint.capture(self._read_store()), self._session.ledger.world, self._session.ledger.loaded)
 
     def _load(self, commit: _Commit) -> None:
-        grace = self._grace
-        if hasattr(grace, "_flight"):
-            grace._flight.drop(GraceError("The elastic state was rolled back."))
-        checkpoint.apply(grace._pair(), commit.own)
-        grace._ledger.rank, grace._ledger.world, grace._loaded = commit.own["rank"], commit.world, commit.loaded
-        grace._after_loading()
+        session, ledger = self._session, self._session.ledger
+        session.drop_steps(GraceError("The elastic state was rolled back."))
+        checkpoint.apply(self._read_store(), commit.own)
+        ledger.rank, ledger.world, ledger.loaded, session.damage = commit.own["rank"], commit.world, commit.loaded, None
 
 
 def _steps(tensors: Tree) -> dict[str, int]:

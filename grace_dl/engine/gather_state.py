@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+from typing import Callable
 
 import numpy as np
 
-from grace_dl.engine.checkpoint import Tree, map_leaves
+from grace_dl.engine.channel import Channel, Steps
 from grace_dl.engine.lengths import announced, announcement
-from grace_dl.engine.payloads import pack, unpack
-from grace_dl.engine.routes import Router, Steps
 from grace_dl.errors import CheckpointError
 from grace_dl.methods.rounds import Gather
+from grace_dl.state.checkpoint import Tree, map_leaves
+from grace_dl.transports.payloads import pack, unpack
 
 #: Transports keep their receiving buffers, so a state travels in pieces.
 _FEWEST_WORDS_AT_ONCE, _MOST_WORDS_AT_ONCE = 1 << 12, 1 << 20
@@ -60,20 +61,25 @@ def tree_from_words(words: np.ndarray) -> Tree:
         raise CheckpointError("The grace state is damaged: its outline cannot be read.") from damage
 
 
-def gather_trees(router: Router, name: str, tree: Tree) -> Steps:
+def gather_trees(channel: Channel, name: str, make_tree: Callable[[], Tree], what: str, timeout: float) -> list[Tree]:
+    channel = channel.uncounted()
+    return channel.start(what, _gather(channel, name, make_tree())).complete(timeout)
+
+
+def _gather(channel: Channel, name: str, tree: Tree) -> Steps:
     """If the caller keeps no reference to its tree, this needs room for all ranks' trees, and less than one more."""
-    if router.transport.size == 1:
+    if channel.transport.size == 1:
         return [tree]
     words = tree_to_words(tree)
     del tree
-    lengths = announced((yield from router.carry(f"{name}.length", Gather(announcement(len(words))))))
-    own, longest = router.transport.rank, max(lengths)
+    lengths = announced((yield from channel.carry(f"{name}.length", Gather(announcement(len(words))))))
+    own, longest = channel.transport.rank, max(lengths)
     messages = [words if rank == own else np.empty(length, np.int32) for rank, length in enumerate(lengths)]
     at_once = min(max(longest // (8 * len(lengths)), _FEWEST_WORDS_AT_ONCE), _MOST_WORDS_AT_ONCE)
     for start in range(0, longest, at_once):
         piece = words[start : start + at_once]
         padded = np.pad(piece, (0, min(at_once, longest - start) - len(piece)))
-        for message, arrived in zip(messages, (yield from router.carry(name, Gather(padded)))):
+        for message, arrived in zip(messages, (yield from channel.carry(name, Gather(padded)))):
             room = message[start : start + at_once]
             room[:] = arrived[: len(room)]
     return [tree_from_words(message) for message in messages]

@@ -6,8 +6,8 @@ from typing import Any, Iterable, Mapping
 
 import numpy as np
 
-from grace_dl.engine.framework import Framework, Tensor
 from grace_dl.errors import GraceError
+from grace_dl.framework import Framework, Tensor
 from grace_dl.kernels.arrays import Array
 
 

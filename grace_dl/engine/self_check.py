@@ -7,52 +7,57 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, Callable
 
 import numpy as np
 
-from grace_dl.engine.plan import Plan, Recipe
-from grace_dl.engine.skip import Skip
+from grace_dl.engine.plan import Plan
+from grace_dl.engine.policy import Policy
 from grace_dl.kernels.arrays import on_host
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT32
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.job import Job, Spec, State
 from grace_dl.methods.kept import Kept
+from grace_dl.methods.memories import Feedback
+from grace_dl.methods.method import Method
 from grace_dl.methods.rounds import Gather, GatherVarying, Round
+from grace_dl.methods.topk import TopK
 
 #: Two of a kernel's blocks with a ragged end, and less than one.
 _SPECS = [Spec("matrix", (67, 63), FLOAT32, 0), Spec("vector", (37,), FLOAT32, 1)]
 #: As a share of the largest value. The devices add up a tensor in different orders.
 _TOLERANCE = 1e-4
+_ANY_CODEC = TopK(0.1)
 _verdicts: dict[Any, str] = {}
 
 
-def fault_of(recipe: Recipe, place: Any, make_device: Callable[[Any], Device]) -> str:
-    """What is wrong with a method's kernels on a GPU, or "". It is found out once for each process."""
-    assert recipe.codec and recipe.feedback
+def fault_of(method: Method, place: Any, make_device: Callable[[Any], Device]) -> str:
+    """Why a method must not work on a GPU, or "". Its kernels are tried once in each process."""
+    if method.users_scheme:
+        if method.users_scheme.needs_host_because:
+            return method.users_scheme.needs_host_because
+        # Of our kernels it takes only the memory's, which top-k takes too.
+        method = Method(_ANY_CODEC, method.feedback or Feedback(), "allgather", _ANY_CODEC.name, method.memory)
+    assert method.codec and method.feedback
     # A setting's value may change at every step, but only one that is switched on brings in other kernels.
-    switched_on = [name for part in (recipe.codec, recipe.feedback) for name, value in part.settings().items() if value]
-    key = place, type(recipe.codec), type(recipe.feedback), recipe.communicator, *switched_on
+    switched_on = [name for part in (method.codec, method.feedback) for name, value in part.settings().items() if value]
+    key = place, type(method.codec), type(method.feedback), method.route, *switched_on
     if key not in _verdicts:
         # A workspace of its own, which a faulty kernel may leave in any state.
         gpu: Any = make_device(place)
-        difference = _difference(recipe, gpu)
+        difference = _difference(method, gpu)
         _verdicts[key] = difference and (
-            f"The GPU kernels of {recipe.compressor} with {recipe.memory} and {recipe.communicator} failed their "
+            f"The GPU kernels of {method.compressor} with {method.memory} and {method.route} failed their "
             f"check against the CPU's ({difference}; please report this message, from {gpu.describe()})"
         )
     return _verdicts[key]
 
 
-def _difference(recipe: Recipe, gpu: Any) -> str:
-    # An alltoall's messages differ by rank, so an echo cannot stand for another's.
-    ranks = 1 if recipe.communicator == "alltoall" else 2
-    recipe = replace(recipe, skip=Skip(), warming_up=False, bucket_mb=1, seed=0, rank=0, world=ranks)
-    expected = _one_step(recipe, HOST)
+def _difference(method: Method, gpu: Any) -> str:
+    expected = _one_step(method, HOST)
     try:
-        found = _one_step(recipe, gpu)
+        found = _one_step(method, gpu)
     except gpu.out_of_memory:
         raise
     except Exception as failure:
@@ -64,19 +69,20 @@ def _difference(recipe: Recipe, gpu: Any) -> str:
     return ""
 
 
-def _one_step(recipe: Recipe, device: Device) -> dict[str, np.ndarray]:
+def _one_step(method: Method, device: Device) -> dict[str, np.ndarray]:
     """The results, and the state that it leaves."""
-    no_plain_scheme: Any = None
-    generator, found = np.random.default_rng(0), {}
+    # An alltoall's messages differ by rank, so an echo cannot stand for another's.
+    ranks, generator, found = 1 if method.route == "alltoall" else 2, np.random.default_rng(0), {}
     state: State = defaultdict(Kept)
-    for bucket in Plan(recipe, _SPECS, no_plain_scheme, device).buckets:
-        arrays = [device.adopt(0.02 * generator.standard_normal(spec.shape, np.float32)) for spec in bucket.specs]
-        work = bucket.specs, bucket.spans, arrays, arrays, state, [0] * len(arrays)
-        rounds, outcome = bucket.scheme.exchange(Job(*work, world=recipe.world, kernels=device.kernels)), None
+    for bucket in Plan(_SPECS, Policy(method), device, 0, ranks).buckets:
+        ((_, _, specs, spans, scheme),) = bucket.sections
+        arrays = [device.adopt(0.02 * generator.standard_normal(spec.shape, np.float32)) for spec in specs]
+        rounds = scheme.exchange(Job(specs, spans, arrays, arrays, state, steps=[0] * len(arrays), world=ranks))
+        outcome = None
         with suppress(StopIteration):
             while True:
-                outcome = _echo(rounds.send(outcome), device, recipe.world)
-        found.update({f"result for the {spec.name}": each for spec, each in zip(bucket.specs, arrays)})
+                outcome = _echo(rounds.send(outcome), device, ranks)
+        found.update({f"result for the {spec.name}": each for spec, each in zip(specs, arrays)})
     found.update({f"{kind} for the {name}": each for kind, kept in state.items() for name, each in kept.items()})
     return {name: on_host(array) for name, array in found.items()}
 

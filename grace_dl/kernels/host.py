@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Dict, Mapping, Sequence
 
 import numpy as np
 
@@ -37,6 +37,22 @@ def store_floats(flat: np.ndarray, target: np.ndarray) -> None:
             np.copyto(bits, packed)
     else:
         np.copyto(target, flat.reshape(target.shape))
+
+
+def as_float32(array: np.ndarray) -> np.ndarray:
+    """A contiguous copy."""
+    copy = np.empty(array.shape, np.float32)
+    load_floats(array, copy.ravel())
+    return copy
+
+
+def converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Contiguous float32 values in another float type."""
+    if dtype == FLOAT32:
+        return values
+    result = np.empty(values.shape, dtype)
+    store_floats(values.ravel(), result)
+    return result
 
 
 def _halves_like(array: np.ndarray) -> np.ndarray:
@@ -123,3 +139,15 @@ class Host(Device):
 
 
 HOST: Device = Host()
+
+
+class Devices(Dict[Any, Device]):
+    """One grace object's workspace at each place, made when it is first needed. None is the host."""
+
+    def __init__(self, make: Callable[[Any], Device]) -> None:
+        super().__init__({None: HOST})
+        self._make = make
+
+    def __missing__(self, place: Any) -> Device:
+        self[place] = self._make(place)
+        return self[place]

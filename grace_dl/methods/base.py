@@ -56,6 +56,8 @@ class Scheme(ABC):
 
     #: Which kernels it starts, and on what, follows from where the job's arrays lie, and never from their values.
     is_steady = False
+    #: Why it cannot work on a GPU, if it cannot.
+    needs_host_because = ""
 
     @abstractmethod
     def exchange(self, job: Job) -> Rounds:

@@ -32,6 +32,7 @@ _CODECS: tuple[type[Codec], ...] = (
 )
 CODECS = {codec.name: codec for codec in _CODECS}
 MEMORIES = {memory.name: memory for memory in (Feedback, Residual, EFSignFeedback, DgcFeedback, PowerSGDFeedback)}
+COMMUNICATOR_NAMES = ("allreduce", "allgather", "broadcast", "alltoall")
 
 
 def example_spec(codec: type[Codec]) -> str:

@@ -10,7 +10,6 @@ from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Sequence
 import numpy as np
 
 from grace_dl.errors import CheckpointError
-from grace_dl.kernels import cpu
 from grace_dl.kernels.arrays import Array, size_of
 from grace_dl.kernels.arrays import split as split
 from grace_dl.kernels.device import Device
@@ -25,8 +24,8 @@ class Spec(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    #: Its place among all the tensors of a grace object, which keys its random numbers.
-    place: int
+    #: In the order in which the grace object has met its tensors. It keys the tensor's random numbers.
+    number: int
     #: Where its plan works on it.
     device: Device = HOST
 
@@ -76,12 +75,15 @@ class Job:
     world: int = 1
     #: The loss scale. Methods work on gradients divided by it, and multiply their results by it.
     scale: float = 1.0
-    #: The framework's own tensors, for parts that users wrote.
+    #: For parts that users wrote: the framework's own tensors, and the `StateStore` that holds the parts.
     originals: Sequence[Any] = ()
+    store: Any = None
     map: Callable[..., Iterable[Any]] = map
     #: Bounds on each tensor's values, where a memory has agreed on some.
     limits: list[Any] = field(default_factory=list)
-    kernels: Any = cpu
+
+    def __post_init__(self) -> None:
+        self.kernels = self.device.kernels
 
     @property
     def device(self) -> Device:
@@ -131,7 +133,7 @@ class Job:
         """Each tensor's key for the random generator. A `shared` key is the same on every rank."""
         rank = -1 if shared else self.rank
         counters = zip(self.specs[span], self.steps[span])
-        packed = [struct.pack("<Qqqqq", self.seed, step, spec.place, rank, part) for spec, step in counters]
+        packed = [struct.pack("<Qqqqq", self.seed, step, spec.number, rank, part) for spec, step in counters]
         keys = [int.from_bytes(blake2b(each, digest_size=8).digest(), "little") >> 1 for each in packed]
         return self.device.keys(keys, (span, shared, part))
 

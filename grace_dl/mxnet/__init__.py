@@ -2,7 +2,7 @@
 
 import mxnet
 
-from grace_dl.engine.front_end import FrontEnd
+from grace_dl.compat.front_end import FrontEnd
 from grace_dl.mxnet.tensors import MXNetTensors
 from grace_dl.versions import warn_if_untested
 

@@ -10,8 +10,8 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from grace_dl.engine.framework import Framework
 from grace_dl.errors import GraceError
+from grace_dl.framework import Framework
 from grace_dl.transports import upstreams
 from grace_dl.transports.base import Transport
 from grace_dl.transports.mxnet_memory import view

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from grace_dl.engine.builtin import BuiltinCompressor
-from grace_dl.engine.front_end import FrontEnd
+from grace_dl.compat.builtin import BuiltinCompressor
+from grace_dl.compat.front_end import FrontEnd
 from grace_dl.methods.settings import read_setting
 from grace_dl.tensorflow.steps import TensorFlowSteps
 from grace_dl.tensorflow.tensors import TensorFlowTensors

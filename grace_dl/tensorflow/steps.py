@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 
-from grace_dl.engine import checkpoint
+from grace_dl.compat.communicator import NamedTensors
+from grace_dl.compat.parts import defined_by_user
+from grace_dl.engine import inputs
 from grace_dl.engine.gather_state import gather_trees, tree_from_words, tree_to_words
-from grace_dl.engine.giving_up import SharedTask
-from grace_dl.engine.ledger import Ledger
-from grace_dl.engine.parts import defined_by_user
-from grace_dl.engine.routes import Router
 from grace_dl.errors import CheckpointError, GraceError, SettingsError
+from grace_dl.methods.settings import read_setting
+from grace_dl.state import checkpoint
+from grace_dl.state.resizing import state_for
 from grace_dl.tensorflow import callback, saving
 
 if TYPE_CHECKING:
-    from grace_dl.engine.communicator import Communicator as _Checkpointed
+    from grace_dl.compat.communicator import Communicator as _Checkpointed
 else:
     _Checkpointed = tf.compat.v2.train.experimental.PythonState
 
@@ -39,7 +40,6 @@ class _LossScale:
 class TensorFlowSteps(_Checkpointed):
     """Goes in front of every communicator class."""
 
-    _has_stepped = False
     #: What ranks that restored no checkpoint need from the one that this rank restored.
     _for_other_ranks: checkpoint.Tree = None
     _name_in_hand = ""
@@ -59,9 +59,9 @@ class TensorFlowSteps(_Checkpointed):
         return callback.on_host_in_turn(self, lambda values: [TensorFlowSteps.step(self, values[0], name)], tensor)
 
     @_as_written
-    def step_all(self, named_tensors: Iterable[tuple[str, Any]]) -> list[Any]:
+    def step_all(self, named_tensors: NamedTensors) -> list[Any]:
         """`step` for many tensors at once. In a graph they share one host callback."""
-        named = [(name, tf.convert_to_tensor(tensor)) for name, tensor in named_tensors]
+        named = [(name, tf.convert_to_tensor(tensor)) for name, tensor in inputs.pairs_of(named_tensors)]
         if named and not tf.executing_eagerly():
             names, tensors = zip(*named)
             self._enter_graph(named)
@@ -97,15 +97,14 @@ class TensorFlowSteps(_Checkpointed):
             state = tree_from_words(np.frombuffer(string_value, np.int32))
         except (GraceError, ValueError, LookupError) as damage:
             raise CheckpointError("The grace state in this checkpoint is damaged. Load another.") from damage
-        labels = self._pair().labels
-        saved = {role: state.get(role) for role in labels}
-        if saved != labels:
+        other = checkpoint.other_method(self._read_store(), state)
+        if other:
             # The state came along with the weights, which are as good under another method.
-            warnings.warn(f"The checkpoint's grace state is of {saved}, not {labels}, so it is skipped.", stacklevel=2)
+            warnings.warn(f"The checkpoint's grace state is from {other}, so it is skipped.", stacklevel=2)
             return
         self.load_state_dict(state)
-        if not self._has_stepped:
-            self._for_other_ranks = checkpoint.state_for(state, _NO_RANK, state["world_size"])
+        if not self._session.is_synced:
+            self._for_other_ranks = state_for(state, _NO_RANK, state["world_size"])
 
     def keras_state(self) -> Any:
         """What an optimizer holds so that Keras saves and loads this object's state with it."""
@@ -113,24 +112,19 @@ class TensorFlowSteps(_Checkpointed):
 
     def _catch_up(self) -> None:
         """Scripts often restore on rank 0 alone and broadcast the variables, but the counters must agree too."""
-        if self._has_stepped:
-            return
-        router = Router(self._router().transport, Ledger())
-        steps = gather_trees(router, f"{self._prefix()}.restored", self._for_other_ranks)
-        gathering = SharedTask("the first step", steps, router.transport)
-        restored = [each for each in gathering.complete(self._seconds()) if each]
-        if restored and not self._loaded:
-            checkpoint.apply(self._pair(), restored[0])
-        self._after_sync()
-
-    def _after_sync(self) -> None:
-        self._has_stepped, self._for_other_ranks = True, None
+        session = self._session
+        if not session.is_synced:
+            name, timeout = f"{session.prefix()}.restored", read_setting("timeout", self.timeout)
+            gathered = gather_trees(session.channel, name, lambda: self._for_other_ranks, "the first step", timeout)
+            if any(gathered) and not session.ledger.loaded:
+                checkpoint.apply(self._read_store(), next(filter(None, gathered)))
+        session.is_synced, self._for_other_ranks = True, None
 
     def _enter_graph(self, named: list[tuple[str, Any]]) -> None:
         if executing_eagerly_outside_functions():
             return
         # A session may run two objects' callbacks in any order, so their collectives get their names now.
-        self._prefix()
+        self._session.prefix()
         if named and all(tensor.shape.is_fully_defined() for _, tensor in named):
             self.register(named)
         if self.keeps_state:

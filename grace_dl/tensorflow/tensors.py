@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from grace_dl.engine.framework import Framework
 from grace_dl.errors import GraceError
+from grace_dl.framework import Framework
 from grace_dl.kernels.dtypes import BFLOAT16, named
 from grace_dl.tensorflow import buffers
 from grace_dl.transports import upstreams

@@ -2,7 +2,7 @@
 
 import torch
 
-from grace_dl.engine.front_end import FrontEnd, calls_of_grace_objects
+from grace_dl.compat.front_end import FrontEnd, calls_of_grace_objects
 from grace_dl.torch.tensors import TorchOnUpstreams
 from grace_dl.torch.untraced import keep_from_dynamo
 from grace_dl.versions import warn_if_untested

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from grace_dl.engine.framework import Framework, warn_of_copies
 from grace_dl.errors import GraceError
+from grace_dl.framework import Framework, warn_of_copies
 from grace_dl.kernels import cuda
 from grace_dl.kernels.arrays import Array, DeviceArray, bytes_spanned, overlaps_itself
 from grace_dl.kernels.device import Device

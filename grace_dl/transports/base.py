@@ -68,6 +68,11 @@ class Transport(ABC):
     @abstractmethod
     def size(self) -> int: ...
 
+    @property
+    def line(self) -> Any:
+        """What holds its collectives. One that is left unfinished there upsets all transports on the same line."""
+        return self
+
     def is_outdated(self) -> bool:
         """Whether the upstream has been shut down since, as it is when an elastic job changes its ranks."""
         return False

@@ -145,6 +145,10 @@ class TorchDistributedTransport(Transport):
         return self._given_group
 
     @property
+    def line(self) -> Any:
+        return self._group or dist.group.WORLD
+
+    @property
     def rank(self) -> int:
         return dist.get_rank(self._group)
 
@@ -172,7 +176,7 @@ class TorchDistributedTransport(Transport):
         if self._backends.get("cpu", "nccl") != "nccl":
             return _Started(*call)
         self._staging_stream = self._staging_stream or torch.cuda.Stream()
-        limit = time_limit(self._group or dist.group.WORLD, self._staging_stream.device)
+        limit = time_limit(self.line, self._staging_stream.device)
         return _Staged(self._staging_stream, limit.total_seconds(), *call)
 
     def sum(self, name: str, buffer: Array) -> Pending:

@@ -15,10 +15,10 @@ import torch
 
 from grace_dl import GraceError
 from grace_dl.dist import grace_from_params
-from grace_dl.engine.checkpoint import checksum_of, map_leaves
 from grace_dl.engine.gather_state import tree_from_words, tree_to_words
 from grace_dl.errors import CheckpointError
 from grace_dl.methods.base import Batch
+from grace_dl.state.checkpoint import checksum_of, map_leaves
 from grace_dl.transports.in_process import Cluster
 from support.guarded import Guarded
 from support.launch import serve

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from grace_dl import GraceError
+from grace_dl.auto import communicator, link
+from grace_dl.compat import params
+from grace_dl.compat.communicator import session_of
 from grace_dl.dist import grace_from_params
-from grace_dl.engine import params
-from grace_dl.engine.auto import communicator, link
 from support import promises
 from support.promises import exchange, fingerprint
 from support.threads import on_ranks
@@ -257,7 +258,7 @@ def test_many_ranks_trade_slices_where_the_transport_can():
 
     def move(me):
         job = Job(me, SLOW)
-        job.grace._router().transport.has_alltoall = False
+        session_of(job.grace).channel.transport.has_alltoall = False
         job.grace.load_state_dict(state)
         job.step()
         return job.grace.choice.spec

@@ -9,8 +9,8 @@ import torch
 from grace_dl.dist import grace_from_params
 from grace_dl.dist.communicator.all_to_all import AllToAll
 from grace_dl.dist.communicator.allgather import Allgather
-from grace_dl.engine.checkpoint import checksum_of, map_leaves
 from grace_dl.errors import CheckpointError, GraceError
+from grace_dl.state.checkpoint import checksum_of, map_leaves
 from grace_dl.transports.in_process import Cluster
 from support.promises import exchange, fingerprint
 from support.reference import Simulation, assert_matches

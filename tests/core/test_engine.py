@@ -264,7 +264,7 @@ def test_gathered_payloads_are_decoded_into_one_buffer():
             grace.bind(transport)
         sent = [grace.send_step(gradient, "x") for grace, gradient in zip(graces, own)]
         for ticket, _ in sent:
-            ticket.step.exchange.start_what_is_ready()
+            ticket.step.start_full_buckets()
         tracemalloc.start()
         assert graces[0].receive_step(*sent[0]) is own[0]
         peaks[world] = tracemalloc.get_traced_memory()[1]

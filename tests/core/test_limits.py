@@ -5,7 +5,7 @@ import torch
 
 from grace_dl import GraceError
 from grace_dl.dist import grace_from_params
-from grace_dl.engine import ledger
+from grace_dl.state import ledger
 from grace_dl.transports.in_process import Cluster
 from support.threads import on_ranks
 

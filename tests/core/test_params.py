@@ -4,13 +4,13 @@ import warnings
 import pytest
 
 from grace_dl import GraceError
+from grace_dl.compat import params
 from grace_dl.dist import grace_from_params
 from grace_dl.dist.communicator.allreduce import Allreduce
 from grace_dl.dist.compressor.efsignsgd import EFSignSGDCompressor
 from grace_dl.dist.compressor.topk import TopKCompressor
 from grace_dl.dist.memory.efsignsgd import EFSignSGDMemory
 from grace_dl.dist.memory.residual import ResidualMemory
-from grace_dl.engine import params
 
 
 def parts(grace):

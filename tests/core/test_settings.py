@@ -185,5 +185,5 @@ def test_a_communicator_that_sends_the_payloads_itself_says_that_it_skips_nothin
         warnings.simplefilter("always")
         assert dense_ones(grace) == set()
     assert [str(each.message) for each in caught] == [
-        "Own sends the payloads itself, so skip and warmup_steps are not used."
+        "Own sends the payloads itself, so layers, skip and warmup_steps are not used."
     ]

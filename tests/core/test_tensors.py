@@ -12,7 +12,7 @@ from grace_dl.dist import grace_from_params
 from grace_dl.dist.communicator.allgather import Allgather
 from grace_dl.dist.compressor.topk import TopKCompressor
 from grace_dl.dist.memory.residual import ResidualMemory
-from grace_dl.engine.shared_memory import Extents
+from grace_dl.engine.overlaps import Extents
 from grace_dl.transports.in_process import Cluster
 from support.threads import on_ranks
 

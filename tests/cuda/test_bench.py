@@ -9,7 +9,7 @@ from torch import nn
 
 from grace_dl import GraceError
 from grace_dl.bench import cuda_work, host, resnet50, resnet50_model, run_suite
-from grace_dl.engine import groups
+from grace_dl.engine import self_check
 from grace_dl.torch import tensors
 from support.gpus import FIRST, REAL
 from support.launch import ROOT
@@ -26,7 +26,7 @@ def test_the_model_is_that_of_the_gradient():
 def test_the_suite_times_the_kernels_and_judges_the_targets(tmp_path, monkeypatch, capsys):
     from grace_dl.kernels.cuda import launcher
 
-    monkeypatch.setattr(groups, "fault_of", lambda *arguments: "")
+    monkeypatch.setattr(self_check, "fault_of", lambda *arguments: "")
     launches, start = [], launcher.start
     monkeypatch.setattr(launcher, "start", lambda kernel, *more: launches.append(kernel) or start(kernel, *more))
     monkeypatch.setattr(resnet50, "shapes", lambda: [(30, 40), (9,)])

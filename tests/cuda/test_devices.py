@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from grace_dl import GraceError
+from grace_dl.compat.communicator import session_of
 from grace_dl.dist import grace_from_params
 from grace_dl.dist.communicator.allgather import Allgather
-from grace_dl.engine.framework import warn_of_copies
+from grace_dl.framework import warn_of_copies
 from grace_dl.kernels import cuda
 from grace_dl.kernels.arrays import place_of
 from grace_dl.transports.in_process import Cluster
@@ -52,7 +53,7 @@ def take_step(grace, step, places, in_place=True):
     if not in_place:
         results = grace.step_all(named)
     else:
-        if not grace._has_groups():
+        if not session_of(grace).registered:
             grace.register(named)
         results = [grace.receive_step(*sent) for sent in [grace.send_step(each, name) for name, each in named]]
     assert [result.device for result in results] == [each.device for _, each in named]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from grace_dl.compat.communicator import session_of
 from grace_dl.kernels import cpu
 from support.gpus import FIRST, on_gpu
 from support.promises import SPECS, exchange, fingerprint
@@ -21,7 +22,7 @@ WITH_SUMS = ("efsignsgd", "onebit", "adaq", "sketch", "powersgd")
 
 
 def gradients(rank):
-    """Several blocks with a ragged end; many equal magnitudes and zeros; fewer values than are sent; a range of 60 binades."""
+    """Several blocks with a ragged end; many equal magnitudes; fewer values than are sent; 60 binades."""
     generator = torch.Generator().manual_seed(rank)
     return {
         "normal": 0.02 * torch.randn(67, 131, generator=generator),
@@ -36,7 +37,7 @@ def run(spec, gpu_rank):
 
     def work(me):
         grace, sent = (on_gpu(me) if me.rank == gpu_rank else me).make(spec), []
-        transport = grace._router().transport
+        transport = session_of(grace).channel.transport
         start = transport._start
         transport._start = lambda name, buffer, *more: sent.append(buffer.copy()) or start(name, buffer, *more)
         return sent, fingerprint([exchange(grace, gradients(me.rank))])

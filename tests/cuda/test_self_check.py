@@ -5,7 +5,7 @@ import torch
 
 from grace_dl import gpu_check
 from grace_dl.engine import self_check
-from grace_dl.engine.framework import warn_of_copies
+from grace_dl.framework import warn_of_copies
 from grace_dl.kernels.cuda import gpu, launcher
 from grace_dl.upstream import cuda, doctor, installed
 from support.gpus import needs_gpu, on_gpu, to_gpu

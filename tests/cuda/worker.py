@@ -71,7 +71,7 @@ def train(wrap, spec):
     model, optimizer = wrap(layers, f"{spec},bucket_mb=0.002")
     simulations = [Simulation(spec, place, 0, "alltoall" in spec) for place in range(len(NAMES))]
     for step in range(STEPS):
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
         with counted(torch_arrays, "download") as downloads, counted(Launcher, "empty") as allocations:
             model([me.gradients(step)[name].to(FIRST) for name in NAMES]).backward()
             optimizer.step()

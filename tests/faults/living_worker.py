@@ -14,6 +14,7 @@ import torch
 from soak import soak
 
 from grace_dl import GraceError
+from grace_dl.compat.communicator import session_of
 from support.launch import serve
 from support.real_job import RealJob, before_collective, listening_addresses
 
@@ -44,7 +45,7 @@ def differing(spec=SPEC, tensors=None):
 
 
 def version():
-    with mock.patch("grace_dl.engine.plan.__version__", "9.9" if ODD else "1.1"):
+    with mock.patch("grace_dl.engine.policy.__version__", "9.9" if ODD else "1.1"):
         return differing()
 
 
@@ -95,7 +96,7 @@ def broken_commit(ahead):
 
 
 def too_much_to_gather():
-    transport = job.grace("none")._router().transport
+    transport = session_of(job.grace("none")).channel.transport
     return outcome(lambda: transport.gather("x", np.broadcast_to(np.int32(0), 2**30)))
 
 

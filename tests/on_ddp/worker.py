@@ -13,7 +13,7 @@ from grace_dl.dist import Communicator, grace_from_params, register_hook
 from grace_dl.dist.communicator.allgather import Allgather
 from grace_dl.dist.compressor.none import NoneCompressor
 from grace_dl.dist.memory.none import NoneMemory
-from grace_dl.engine.bucketed import Bucketed
+from grace_dl.engine.session import Session
 from support import promises, researchers
 from support.launch import serve
 from support.promises import fingerprint
@@ -165,14 +165,14 @@ def buckets_sent_whole():
             if step == 7:
                 grace.load_state_dict(saved)
             optimizer.zero_grad()
-            with mock.patch.object(grace, "_send", wraps=grace._send) as send:
+            with mock.patch.object(Session, "send", autospec=True, side_effect=Session.send) as send:
                 square_loss(model, step).backward()
             optimizer.step()
             calls.append(send.call_count)
         return fingerprint([module.state_dict()]), calls
 
     weights, calls = run()
-    with mock.patch.object(Bucketed, "parcel_of", return_value=None):
+    with mock.patch.object(Session, "bundle_of", return_value=None):
         assert run() == (weights, [6] * 9)
     assert calls == [6, 6, 0, 6, 0, 6, 0, 0, 0]
     return weights

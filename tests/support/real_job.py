@@ -6,6 +6,7 @@ import importlib
 import psutil
 import torch
 
+from grace_dl.compat.communicator import session_of
 from support.launch import BIN, processes_of_launch
 
 TRANSPORTS = ("horovod", "byteps", "distributed")
@@ -68,7 +69,7 @@ class RealJob:
 
 def before_collective(grace, number, action):
     """Calls `action` just before this rank starts that collective, counted from now and from 0."""
-    transport, started = grace._router().transport, []
+    transport, started = session_of(grace).channel.transport, []
 
     def counted(start):
         def call(*arguments):

@@ -19,8 +19,8 @@ from grace_dl.kernels.cpu.levels import (
     round_to_levels,
 )
 from grace_dl.kernels.cpu.low_rank import expand, normalise, orthogonalise, project_columns, project_rows
-from grace_dl.kernels.cpu.powers import decode_powers, round_to_powers
 from grace_dl.kernels.cpu.narrow_entries import pack_entries, unpack_entries
+from grace_dl.kernels.cpu.powers import decode_powers, round_to_powers
 from grace_dl.kernels.cpu.scratch import scratch
 from grace_dl.kernels.cpu.signs import decode_signs, majority, pack_signs, side_means, subtract_signs
 from grace_dl.kernels.cpu.sparse import (

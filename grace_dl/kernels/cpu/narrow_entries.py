@@ -80,7 +80,7 @@ def pack_entries(values: Array, positions: Array, low_bits: int, bits: int, floa
             _find_two_means(values, floats)
         else:
             _find_extremes(values, floats)
-        lowest = np.float64(floats[0])
+        lowest = float(np.float64(floats[0]))
         per_unit = top * top / (floats[1] - lowest) if floats[1] > lowest else 0.0
     for word in range(len(bitmap)):
         bitmap[word] = 0
@@ -109,7 +109,7 @@ def unpack_entries(floats: Array, words: Array, low_bits: int, bits: int, values
     if bits < 32:
         if floats[0] < 0 or floats[0] > floats[1]:
             raise TransportError(_DAMAGED)
-        lowest = np.float64(floats[0])
+        lowest = float(np.float64(floats[0]))
         unit = (floats[1] - lowest) / (top * top)
     found = int64(0)
     for word in range(len(bitmap)):

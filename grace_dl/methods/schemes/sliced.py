@@ -27,6 +27,11 @@ def slice_name(name: str, owner: int, world: int) -> str:
     return f"{name}[{owner}/{world}]"
 
 
+def sliced_names(name: str, world: int) -> list[str]:
+    """All names under which they meet a tensor: its slices', then that of the slice that this rank has reduced."""
+    return [*(slice_name(name, owner, world) for owner in range(world)), f"{name}[reduced]"]
+
+
 def _cut(owner: int, world: int, arrays: Arrays) -> Arrays:
     return [array[slice_of(len(array), owner, world)] for array in arrays]
 

@@ -1,0 +1,1 @@
+"""GRACE's classes, call forms and spec strings, as adapters in front of the engine."""

@@ -1,0 +1,410 @@
+"""The base of every grace object: its public calls, and GRACE's tensor-by-tensor flow for a user's communicator.
+
+The examples assume `import torch`, `from grace_dl.dist import grace_from_params`, and a process group of one rank.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
+
+from grace_dl.compat import users_calls as calls
+from grace_dl.compat.attributes import warn_if_misplaced
+from grace_dl.compat.builtin import first_unsent
+from grace_dl.compat.pairing import read_parts
+from grace_dl.compat.parts import defined_by_user, walk
+from grace_dl.engine import inputs
+from grace_dl.engine.agreement import gather_values
+from grace_dl.engine.elastic import ElasticMemory
+from grace_dl.engine.gather_state import gather_trees
+from grace_dl.engine.session import Session
+from grace_dl.errors import GraceError, SettingsError
+from grace_dl.framework import Framework, Tensor, warn_of_copies
+from grace_dl.kernels.arrays import place_of
+from grace_dl.kernels.host import HOST, as_float32, converted
+from grace_dl.methods.settings import COMMON_KEYS, SETTINGS, read_setting
+from grace_dl.state import checkpoint, loading
+from grace_dl.state.store import StateStore
+from grace_dl.state.unsent import Handover, Unread
+from grace_dl.transports.base import Transport
+
+NamedTensors = Union[Iterable[Tuple[str, Tensor]], Mapping[str, Tensor]]
+
+
+class _Deferred(NamedTuple):
+    tensors: Sequence[Tensor]
+    name: str
+
+
+class Communicator:
+    """A grace object: it takes this rank's gradients, and gives back the mean of all ranks' compressed ones.
+
+    A subclass of your own defines `async_send` and `wait_receive`, or `send_receive`.
+
+    Args:
+        compressor: An object with `compress` and `decompress`.
+        memory: An object with `compensate` and `update`.
+        world_size: If given, it is checked against the real number of ranks.
+
+    Raises:
+        SettingsError: The parts do not go together, or the upstream is not patched.
+
+    Example:
+        >>> from grace_dl.dist import Communicator
+        >>> class Alone(Communicator):
+        ...     def send_receive(self, tensors, name, ctx):
+        ...         return self.compressor.decompress(tensors, ctx)
+        >>> parts = grace_from_params("topk:0.5")
+        >>> Alone(parts.compressor, parts.memory).step(torch.tensor([1.0, -3.0]), "weight")
+        tensor([ 0., -3.])
+    """
+
+    framework: ClassVar[Framework]
+    compressor: Any
+    memory: Any
+    seed: int = SETTINGS["seed"].default
+    timeout: float = SETTINGS["timeout"].default
+    _session: Session
+    _world_size: int | None = None
+    _scaler: Any = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # A subclass need not call __init__.
+        grace = super().__new__(cls)
+        grace._session = Session(cls.framework)
+        return grace
+
+    def __init__(self, compressor: Any, memory: Any, world_size: int | None = None) -> None:
+        self.framework.check_upstream()
+        self.compressor, self.memory = compressor, memory
+        self.world_size = world_size
+        self._read_store()
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        if attribute[:1] != "_":
+            if attribute == "memory":
+                self._warn_of_replaced_memory(value)
+            elif attribute == "skip" and isinstance(value, Iterator):
+                # It is read anew at every step.
+                value = list(value)
+            elif attribute != "compressor":
+                warn_if_misplaced(self, attribute, COMMON_KEYS)
+        super().__setattr__(attribute, value)
+
+    def _warn_of_replaced_memory(self, new: Any) -> None:
+        old = vars(self).get("memory")
+        is_kept = old is None or any(part is old for _, part in walk("", new, set()))
+        name = None if is_kept else first_unsent(old, getattr(new, "residuals", None) or ())
+        if name is not None:
+            warnings.warn(
+                f"The memory that was replaced holds gradient that has not been sent, such as that of {name!r}, "
+                "which is dropped. To apply it, take one step with skip='*' first.",
+                stacklevel=3,
+            )
+
+    def __iter__(self) -> Iterator[Any]:
+        # Stock Horovod and BytePS take their second argument for named_parameters.
+        self.framework.check_upstream()
+        raise TypeError(f"{type(self).__name__} is not iterable")
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._world_size or self._session.channel.transport.size
+
+    @world_size.setter
+    def world_size(self, value: int | None) -> None:
+        self._world_size = read_setting("world_size", value)
+
+    @property
+    def is_off(self) -> bool:
+        """Whether it stands for no compression, so that a wrapper installs nothing."""
+        return False
+
+    @property
+    def is_vote(self) -> bool:
+        """Whether a result is the sign of the ranks' majority, which has no sum."""
+        return any(each.method.codec and each.method.codec.votes for each in self._read_store().all())
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether it must be able to tell tensors apart by name."""
+        store = self._read_store()
+        return store.method.keeps_state or bool(store.layers)
+
+    def bind(self, upstream: str | Transport | None, framework: str | None = None, **options: Any) -> None:
+        """Chooses the transport. The wrappers call it; without it, the upstream that is running is used.
+
+        Args:
+            upstream: "horovod", "byteps", or None for the one that is running.
+            framework: If given, it must be the one whose front end made this object.
+            options: The transport's own, such as `process_set` or `process_group`.
+
+        Raises:
+            SettingsError: The framework is another, or the upstream has not been started.
+
+        Example:
+            >>> grace_from_params("fp16").bind(None, process_group=torch.distributed.new_group([0]))
+        """
+        if framework not in (None, self.framework.name):
+            raise SettingsError(
+                f"This grace object is for {self.framework.name}, but was given to {framework}. "
+                f"Build it from grace_dl.{framework}."
+            )
+        self._session.bind(upstream, **options)
+
+    def register(self, named_tensors: NamedTensors) -> None:
+        """Announces the tensors that every step will send, which may then come in any order and share buckets.
+
+        Args:
+            named_tensors: Pairs of a name and a tensor of the gradient's shape, in the same order on all ranks.
+
+        Raises:
+            GraceError: A name is given twice, or a tensor cannot be exchanged. Nothing has changed then.
+
+        Example:
+            >>> grace_from_params("topk:0.5").register(torch.nn.Linear(4, 2).named_parameters())
+        """
+        self._session.register(inputs.pairs_of(named_tensors), self._read_store)
+
+    def use_scaler(self, scaler: Any) -> None:
+        """Compresses gradients divided by the loss scale, so that the residuals stay right as the scale changes.
+
+        Args:
+            scaler: An object with `get_scale()`, such as a GradScaler, or None for no scale.
+
+        Raises:
+            SettingsError: It has no such method.
+
+        Example:
+            >>> grace_from_params("topk:0.5").use_scaler(torch.amp.GradScaler("cpu"))
+        """
+        if scaler is not None and not callable(getattr(scaler, "get_scale", None)):
+            raise SettingsError(f"use_scaler takes an object with get_scale(), such as a GradScaler, not {scaler!r}.")
+        self._scaler = scaler
+
+    def stats(self) -> dict[str, int]:
+        """This rank's steps, the bytes of its gradients, and the bytes that it handed to the transport.
+
+        Example:
+            >>> grace = grace_from_params("topk:0.01")
+            >>> mean = grace.step(torch.ones(1000), "weight")
+            >>> grace.stats()
+            {'steps': 1, 'dense_bytes': 4000, 'sent_bytes': 100}
+        """
+        return self._session.ledger.stats()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's residuals and counters.
+
+        Raises:
+            GraceError: A step is under way, or an earlier one failed halfway.
+
+        Example:
+            >>> grace_from_params("topk:0.5").state_dict()["compressor"]
+            'topk'
+        """
+        self._session.require_rest("state_dict()")
+        store = self._read_store()
+        return checkpoint.seal(store, [checkpoint.capture(store)])
+
+    def gather_state_dict(self) -> dict[str, Any]:
+        """Called on all ranks: every rank's state, which loads on any number of ranks.
+
+        Raises:
+            GraceError: As `state_dict`, or another rank does not answer within `timeout`.
+
+        Example:
+            >>> len(grace_from_params("topk:0.5").gather_state_dict()["ranks"])
+            1
+        """
+        session = self._session
+        session.require_rest("gather_state_dict()")
+        store, name = self._begin(), f"{session.prefix()}.state"
+        ranks = gather_trees(
+            session.channel, name, lambda: checkpoint.capture(store), "gather_state_dict()", session.timeout
+        )
+        return checkpoint.seal(store, ranks)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replaces the residuals and counters.
+
+        Args:
+            state: What `state_dict` or `gather_state_dict` returned.
+
+        Raises:
+            CheckpointError: It is damaged, or of another method or model. Nothing has changed then.
+
+        Example:
+            >>> grace, resumed = grace_from_params("topk:0.5"), grace_from_params("topk:0.5")
+            >>> mean = grace.step(torch.tensor([1.0, -3.0]), "weight")
+            >>> resumed.load_state_dict(grace.state_dict())
+            >>> resumed.memory.residuals["weight"]
+            tensor([1., 0.])
+        """
+        if self._session.steps:
+            self._session.require_rest("load_state_dict()")
+        loading.load(self._read_store(), state, self._session.transport)
+        self._session.damage = None
+
+    def step(self, tensor: Tensor, name: str) -> Tensor:
+        """The ranks' mean as a new tensor. It waits for them, so all must make such calls in the same order.
+
+        Args:
+            tensor: This rank's gradient, which is left as it is.
+            name: The same in every step and on every rank. The residual is kept under it.
+
+        Raises:
+            DisagreementError: The ranks differ in their settings or tensors.
+            TransportError: Another rank does not answer within `timeout`.
+            GraceError: The tensor cannot be exchanged.
+
+        Example:
+            >>> grace_from_params("topk:0.5").step(torch.tensor([1.0, -3.0]), "weight")
+            tensor([ 0., -3.])
+        """
+        source = inputs.on_the_host(self.framework, tensor, name)
+        result = self.receive_step(*self.send_step(self.framework.to_tensor(source.copy(), tensor), name))
+        array = self.framework.checked_array(result, source.shape, f"{type(self).__name__}'s exchange")
+        if array.dtype != source.dtype:
+            array = converted(as_float32(array), source.dtype)
+        return self.framework.to_tensor(array, tensor)
+
+    def step_all(self, named_tensors: NamedTensors) -> list[Tensor]:
+        """`step` for many tensors at once, with the same errors.
+
+        Args:
+            named_tensors: Pairs of a name and a gradient, in the same order on all ranks.
+
+        Example:
+            >>> grace_from_params("signsgd").step_all({"weight": torch.tensor([0.2, -3.0]), "bias": torch.tensor(5.0)})
+            [tensor([ 1., -1.]), tensor(1.)]
+        """
+        named = inputs.pairs_of(named_tensors)
+        for name, tensor in named:
+            source = inputs.locate(self.framework, tensor, name)
+            self._session.ledger.check(name, source.shape, source.dtype)
+        return [Communicator.step(self, tensor, name) for name, tensor in named]
+
+    def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
+        """Starts a gradient's exchange, and returns the arguments of `receive_step`. Either raises as `step` does.
+
+        Args:
+            tensor: This rank's gradient. Leave it alone until `receive_step`, which may write the mean into it.
+            name: As for `step`.
+
+        Example:
+            >>> grace = grace_from_params("topk:0.5")
+            >>> sent = grace.send_step(torch.tensor([1.0, -3.0]), "weight")
+            >>> grace.receive_step(*sent)
+            tensor([ 0., -3.])
+        """
+        source = inputs.locate(self.framework, tensor, name)
+        store, ledger = self._begin(), self._session.ledger
+        if place_of(source) is not None:
+            warn_of_copies("A communicator with methods of your own is served from the CPU")
+            source = self.framework.to_array(tensor)
+        self._check_world_size(store)
+        if getattr(store.method.feedback, "gradient_clipping", False):
+            raise SettingsError(f"{type(self).__name__} cannot do DgcMemory's gradient_clipping. Use Allgather.")
+        loading.claim(ledger, {name: source.shape}, lambda: store)
+        spec = ledger.enter(name, source.shape, source.dtype)
+        handover = Handover.if_needed(store, [spec], Unread(frozenset(), frozenset([name])))
+        save_point = store.save_point([name], copied=())
+        with_unsent = handover.with_unsent(spec, source, ledger.scale) if handover else source
+        values, is_finite = calls.unscaled(store, with_unsent, HOST, ledger.scale)
+        try:
+            compressed = calls.compress_with_memory(store, values, name, tensor)
+            handles = self.async_send(compressed.tensors, name)
+        except BaseException:
+            save_point.restore()
+            raise
+        if handover:
+            handover.forget_what_was_sent()
+        if not is_finite:
+            store.forget([name])
+        ledger.sent_bytes += sum(array.nbytes for array in calls.arrays_of(store, compressed))
+        ledger.dense_bytes += source.nbytes
+        ledger.steps[name] += 1
+        return handles, compressed.ctx
+
+    def receive_step(self, handles: Any, ctx: Any) -> Tensor:
+        """Waits for the ranks' mean. It raises as `step` does, and if a registered tensor has not been sent.
+
+        Args:
+            handles: The first of what `send_step` returned.
+            ctx: The second.
+
+        Example:
+            >>> grace = grace_from_params("fp16")
+            >>> grace.receive_step(*grace.send_step(torch.ones(2), "weight"))
+            tensor([1., 1.])
+        """
+        result, scale = self.wait_receive(handles, ctx), self._session.ledger.scale
+        return result if scale == 1 else result * scale
+
+    def async_send(self, tensors: Sequence[Tensor], name: str) -> Any:
+        """For a subclass to define: starts sending the payload `tensors`, and returns what `wait_receive` needs."""
+        return _Deferred(tensors, name)
+
+    def wait_receive(self, handles: Any, ctx: Any) -> Tensor:
+        """For a subclass to define: the decompressed mean, given what `async_send` and `compress` returned."""
+        if not (isinstance(handles, _Deferred) and defined_by_user(self, Communicator, ["send_receive"])):
+            raise GraceError(f"{type(self).__name__} must define async_send and wait_receive, or send_receive.")
+        return self._send_receive(handles.tensors, handles.name, ctx)
+
+    def send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
+        """For a subclass to define in place of those two: exchanges a payload, and returns the decompressed mean."""
+        return self.wait_receive(self.async_send(tensors, name), ctx)
+
+    def elastic_memory(self) -> ElasticMemory:
+        """For the patched Horovod: what an `hvd.elastic` state commits and rolls back."""
+        return ElasticMemory(self._session, self._read_store)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """For the patched optimizers, before their first step: every rank's JSON value, within `timeout`."""
+        channel, timeout = self._session.channel.uncounted(), read_setting("timeout", self.timeout)
+        return gather_values(channel, "grace.objects", value, "the optimizer's first step", timeout)
+
+    def undo_for(self, name: str) -> Callable[[], None]:
+        """For the DDP hook, before a tensor is sent whose result DDP may drop.
+
+        What it returns takes the tensor's state back there, once the step is over. All ranks must undo the same ones.
+        """
+        ledger = self._session.ledger
+        knows_job = not ledger.loaded and ledger.world == self._session.channel.transport.size
+        return (self._read_store() if knows_job else self._begin()).save_point([name], copied=object).restore
+
+    def _send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
+        """A front end whose `send_receive` has another signature adapts it here."""
+        return self.send_receive(tensors, name, ctx)
+
+    def _read_store(self) -> StateStore:
+        return read_parts(self._session, self.compressor, self.memory, route="")
+
+    def _begin(self) -> StateStore:
+        """Hands the engine all that the script may have changed since the last step."""
+        session, ledger = self._session, self._session.ledger
+        session.timeout = read_setting("timeout", self.timeout)
+        transport, store = session.channel.transport, self._read_store()
+        # A scale that overflows have driven to zero has nothing left to undo.
+        scale = (float(self._scaler.get_scale()) or 1.0) if self._scaler else 1.0
+        ledger.seed, ledger.scale, ledger.draws, ledger.limits = read_setting("seed", self.seed), scale, {}, {}
+        loading.fit_to_job(store, transport.rank, transport.size)
+        return store
+
+    def _check_world_size(self, store: StateStore) -> None:
+        of_powersgd = getattr(store.method.codec, "world_size", 1)
+        of_memory, world = getattr(store.method.feedback, "world_size", None), store.ledger.world
+        for given in (self._world_size, of_memory, of_powersgd > 1 and of_powersgd):
+            if given and given != world:
+                raise SettingsError(f"world_size={given} was given, but there are {world} ranks. Leave it out.")
+
+
+def session_of(grace: Communicator) -> Session:
+    """For the package's own tools and tests."""
+    return grace._session
+
+
+def store_of(grace: Communicator) -> StateStore:
+    return grace._read_store()

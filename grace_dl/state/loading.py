@@ -1,0 +1,58 @@
+"""Loads a checkpoint, often before the script has named its tensors or joined its job, and fits it to both later."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Callable
+
+from grace_dl.state import checkpoint
+from grace_dl.state.ledger import Ledger
+from grace_dl.state.names import SavedNames, Shapes
+from grace_dl.state.resizing import state_for, what_is_missing
+from grace_dl.state.store import StateStore
+from grace_dl.state.unsent import merge_second_residuals
+from grace_dl.transports.base import Transport
+
+
+def load(store: StateStore, saved: Any, transport: Transport | None) -> None:
+    """If it raises, nothing has changed."""
+    ledger, loaded = store.ledger, checkpoint.unseal(store, saved)
+    model, saved_names = ledger.model(), SavedNames(checkpoint.shapes_in(loaded["ranks"][0]))
+    loaded = checkpoint.with_new_names(loaded, saved_names.new_names(model))
+    checkpoint.check_model(loaded, model)
+    job = (transport.rank, transport.size) if transport else (loaded["ranks"][0]["rank"], loaded["world_size"])
+    ledger.rank, ledger.world = job
+    checkpoint.apply(store, state_for(loaded, *job))
+    ledger.loaded = loaded, job
+
+
+def claim(ledger: Ledger, shapes: Shapes, read_store: Callable[[], StateStore], is_whole_model: bool = False) -> None:
+    """Tensors that are new to this object take over what a checkpoint has under their names with other wrappers."""
+    new = {name: shape for name, shape in shapes.items() if name not in ledger.met} if ledger.unclaimed else {}
+    new_names = {old: name for old, name in ledger.unclaimed.new_names(new).items() if old not in ledger.met}
+    if ledger.loaded:
+        loaded = checkpoint.with_new_names(ledger.loaded[0], new_names)
+        if is_whole_model:
+            checkpoint.check_model(loaded, shapes)
+        ledger.loaded = loaded, ledger.loaded[1]
+    old_names = {name: old for old, name in new_names.items()}
+    ledger.unclaimed.remove({old_names.get(name, name): shape for name, shape in new.items()})
+    if new_names:
+        checkpoint.rename(read_store(), new_names)
+
+
+def fit_to_job(store: StateStore, rank: int, world: int) -> None:
+    """Called before each step, which is when the rank and the number of ranks are known for sure."""
+    ledger, job = store.ledger, (rank, world)
+    if (ledger.rank, ledger.world) != job and not ledger.loaded:
+        # The slices are now other ranks'.
+        for each in store.all():
+            merge_second_residuals(each, list(ledger.shapes))
+    ledger.rank, ledger.world = job
+    if ledger.loaded:
+        (loaded, applied_for), ledger.loaded = ledger.loaded, None
+        if applied_for != job:
+            checkpoint.apply(store, state_for(loaded, *job))
+        missing = what_is_missing(loaded, *job)
+        if missing and any(each.method.keeps_state for each in store.all()):
+            warnings.warn(missing, stacklevel=2)
