@@ -1,4 +1,10 @@
-"""A new method in a dozen lines: the largest entry of every block. Run with `python examples/new_method.py`."""
+"""A new method in a dozen lines: the largest entry of every block. Run with `python examples/new_method.py`.
+
+In an installed package, these lines of pyproject.toml make the name known to every script and to `grace-dl bench`:
+
+    [project.entry-points."grace_dl.methods"]
+    block_max = "new_method:BlockMaxCompressor"
+"""
 
 from __future__ import annotations
 
@@ -6,17 +12,19 @@ from typing import Sequence
 
 import torch
 
+from grace_dl import register_method
 from grace_dl.check import check_method
 from grace_dl.dist import Compressor
-from grace_dl.dist.communicator.allgather import Allgather
-from grace_dl.dist.memory.residual import ResidualMemory
 
 
+@register_method("block_max")
 class BlockMaxCompressor(Compressor):
     """A position within a block fits one byte, so an entry costs five bytes where top-k's costs eight."""
 
     def __init__(self, block: int = 64) -> None:
         super().__init__()
+        if not 1 <= block <= 256:
+            raise ValueError("block must be from 1 to 256")
         self.block = block
 
     def compress(self, tensor: torch.Tensor, name: str) -> tuple[list[torch.Tensor], torch.Size]:
@@ -32,4 +40,4 @@ class BlockMaxCompressor(Compressor):
 
 
 if __name__ == "__main__":
-    print(check_method(lambda: Allgather(BlockMaxCompressor(), ResidualMemory())))
+    print(check_method("block_max:64"))

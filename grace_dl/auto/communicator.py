@@ -60,7 +60,17 @@ class Auto(Bucketed):
         return self.compressor.decision
 
     def choose_again(self) -> None:
-        """Measures anew, as after a move to another cluster. Call it on all ranks between the same two steps."""
+        """Measures anew, as after a move to another cluster. Call it on all ranks between the same two steps.
+
+        Raises:
+            GraceError: A step is under way.
+
+        Example:
+            >>> grace = grace_from_params("auto")
+            >>> grace.choose_again()
+            >>> grace.choice is None
+            True
+        """
         self._session.require_rest("choose_again()")
         self.compressor.decision, self.compressor.restored = None, True
 

@@ -19,11 +19,11 @@ from grace_dl.methods.base import Batch, Codec
 from grace_dl.methods.casts import Dense, dense_codec
 from grace_dl.methods.catalogue import check_memory
 from grace_dl.methods.job import Job, Spec, State
-from grace_dl.methods.kept import Kept
 from grace_dl.methods.memories import DgcFeedback, Feedback, PowerSGDFeedback
 from grace_dl.methods.powersgd import PowerSGD
 from grace_dl.methods.schemes.gathered import compensated
 from grace_dl.methods.settings import KEY_OF_ARGUMENT, keys_of, read_setting
+from grace_dl.methods.table import StateTable
 from grace_dl.state.ledger import Ledger
 
 _ONLY = slice(0, 1)
@@ -82,7 +82,7 @@ class Builtin(Part):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A subclass need not call __init__.
         part = super().__new__(cls)
-        part._state = {kind: Kept() for kind in cls._method.keeps}
+        part._state = {kind: StateTable() for kind in cls._method.keeps}
         part._ledger = Ledger()
         return part
 

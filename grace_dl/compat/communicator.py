@@ -6,7 +6,7 @@ The examples assume `import torch`, `from grace_dl.dist import grace_from_params
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Callable, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar, Union
 
 from grace_dl.compat import users_calls as calls
 from grace_dl.compat.attributes import warn_if_misplaced
@@ -29,6 +29,7 @@ from grace_dl.state.unsent import Handover, Unread
 from grace_dl.transports.base import Transport
 
 NamedTensors = Union[Iterable[Tuple[str, Tensor]], Mapping[str, Tensor]]
+_Self = TypeVar("_Self", bound="Communicator")
 
 
 class _Deferred(NamedTuple):
@@ -68,7 +69,7 @@ class Communicator:
     _world_size: int | None = None
     _scaler: Any = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
         # A subclass need not call __init__.
         grace = super().__new__(cls)
         grace._session = Session(cls.framework)

@@ -20,8 +20,8 @@ from grace_dl.errors import SettingsError
 from grace_dl.framework import Framework
 from grace_dl.methods.catalogue import CODECS, MEMORIES
 
-_MODULE_OF = {"alltoall": "all_to_all"}
-_CUDA_ALIASES = ("qsgd", "natural")
+MODULE_OF = {"alltoall": "all_to_all"}
+CUDA_ALIASES = ("qsgd", "natural")
 
 
 def _init_powersgd_memory(self: Any, q_memory: Any = None, compress_rank: int = 1) -> None:
@@ -95,7 +95,7 @@ class FrontEnd:
         }
         self.communicators = {
             route: self._derive(
-                f"communicator.{_MODULE_OF.get(route, route)}",
+                f"communicator.{MODULE_OF.get(route, route)}",
                 kind.__name__,
                 (self.Communicator, kind),
                 __doc__=kind.__doc__,
@@ -105,7 +105,7 @@ class FrontEnd:
         }
         self.compressors["powersgd"].compress_rank = _OtherName("rank")
         self.memories["powersgd"].rank = _OtherName("compress_rank")
-        for name in _CUDA_ALIASES:
+        for name in CUDA_ALIASES:
             setattr(self._module(f"compressor.{name}"), f"{CODECS[name].class_name}_CUDA", self.compressors[name])
         self._module("helper").grace_from_params = self.grace_from_params
 

@@ -15,8 +15,24 @@ class Part:
 class Compressor(Part, ABC):
     """Turns a tensor into a payload and back.
 
-    Set `average=False` if `aggregate` gives the final result, and `tensors_size_are_same=False` if payloads can differ
-    in size between ranks. Another rank's payload is decompressed with this rank's `ctx`.
+    Another rank's payload is decompressed with this rank's `ctx`, so what depends on the gradient must be in the
+    payload. A method that returns something else than it should makes the step raise a `GraceError` that names it.
+
+    Args:
+        average: False if `aggregate` gives the final result, which is then not divided by the number of ranks.
+        tensors_size_are_same: False if payloads can differ in size between ranks.
+
+    Example:
+        >>> from grace_dl.dist import Compressor
+        >>> from grace_dl.dist.communicator.allgather import Allgather
+        >>> from grace_dl.dist.memory.none import NoneMemory
+        >>> class Mean(Compressor):
+        ...     def compress(self, tensor, name):
+        ...         return [tensor.mean()], tensor.shape
+        ...     def decompress(self, tensors, ctx):
+        ...         return tensors[0].expand(ctx)
+        >>> Allgather(Mean(), NoneMemory()).step(torch.tensor([1.0, 3.0]), "weight")
+        tensor([2., 2.])
     """
 
     average = True
@@ -28,11 +44,11 @@ class Compressor(Part, ABC):
 
     @abstractmethod
     def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
-        """The tensors to send, and a context that stays on this rank."""
+        """Takes a gradient and its name. Returns the tensors to send, and a context that stays on this rank."""
 
     @abstractmethod
     def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
-        """The tensor that a payload stands for."""
+        """The tensor that one rank's payload `tensors` stands for."""
 
     def aggregate(self, tensors: Sequence[Tensor]) -> Tensor:
         """Combines the ranks' decompressed tensors."""
@@ -40,7 +56,24 @@ class Compressor(Part, ABC):
 
 
 class Memory(Part, ABC):
-    """Carries what compression left out into later steps. Keep state in dicts keyed by the tensor's name."""
+    """Carries what compression left out into later steps. That is called error feedback.
+
+    Keep state in dicts keyed by the tensor's name: those are saved in checkpoints, and put back if a step fails.
+
+    Example:
+        >>> from grace_dl.dist import Memory
+        >>> class Residual(Memory):
+        ...     def __init__(self):
+        ...         self.residuals = {}
+        ...     def compensate(self, tensor, name):
+        ...         return tensor + self.residuals.get(name, 0)
+        ...     def update(self, tensor, name, compressor, tensor_compressed, ctx):
+        ...         self.residuals[name] = tensor - compressor.decompress(tensor_compressed, ctx)
+        >>> grace = grace_from_params("topk:0.5")
+        >>> grace.memory = Residual()
+        >>> [grace.step(torch.tensor([2.0, -3.0]), "weight") for _ in range(2)]
+        [tensor([ 0., -3.]), tensor([4., 0.])]
+    """
 
     @abstractmethod
     def compensate(self, tensor: Tensor, name: str) -> Tensor:

@@ -151,11 +151,11 @@ class Channel:
             (total,) = yield [self._carrier(buffer).sum(f"{name}.sum.{kind}.{len(buffer)}", self._counted(buffer))]
             return total
         if route == "allreduce" and buffer.dtype in HALVES and transport.size > MOST_RANKS_TO_GATHER_HALVES:
-            widened, bits, brain = self._widened.get(name), [buffer.view(np.uint16)], buffer.dtype == BFLOAT16
+            widened, bits, is_bfloat16 = self._widened.get(name), [buffer.view(np.uint16)], buffer.dtype == BFLOAT16
             if widened is None or (len(widened), place_of(widened)) != (len(buffer), device.place):
                 widened = self._widened[name] = device.empty((len(buffer),), FLOAT32)
-            device.kernels.widen(bits, brain, [widened], 1.0, False)
-            device.kernels.narrow([(yield from self._sum(name, widened, route))], bits, brain, 1, 0.0, 0.0)
+            device.kernels.widen(bits, is_bfloat16, [widened], 1.0, False)
+            device.kernels.narrow([(yield from self._sum(name, widened, route))], bits, is_bfloat16, 1, 0.0, 0.0)
             return buffer
         raw = buffer.view(np.uint8)
         words = (np.pad(raw, (0, -len(raw) % 4)) if len(raw) % 4 else raw).view(np.int32)

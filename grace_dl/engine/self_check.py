@@ -18,10 +18,10 @@ from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT32
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.job import Job, Spec, State
-from grace_dl.methods.kept import Kept
 from grace_dl.methods.memories import Feedback
 from grace_dl.methods.method import Method
 from grace_dl.methods.rounds import Gather, GatherVarying, Round
+from grace_dl.methods.table import StateTable
 from grace_dl.methods.topk import TopK
 
 #: Two of a kernel's blocks with a ragged end, and less than one.
@@ -73,7 +73,7 @@ def _one_step(method: Method, device: Device) -> dict[str, np.ndarray]:
     """The results, and the state that it leaves."""
     # An alltoall's messages differ by rank, so an echo cannot stand for another's.
     ranks, generator, found = 1 if method.route == "alltoall" else 2, np.random.default_rng(0), {}
-    state: State = defaultdict(Kept)
+    state: State = defaultdict(StateTable)
     for bucket in Plan(_SPECS, Policy(method), device, 0, ranks).buckets:
         ((_, _, specs, spans, scheme),) = bucket.sections
         arrays = [device.adopt(0.02 * generator.standard_normal(spec.shape, np.float32)) for spec in specs]

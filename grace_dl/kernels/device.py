@@ -54,7 +54,7 @@ class Device(ABC):
         """Makes all later work wait for what the caller's stream has been given so far."""
 
     @abstractmethod
-    def foreign(self, arrays: Sequence[Array]) -> list[int]:
+    def needs_staging(self, arrays: Sequence[Array]) -> list[int]:
         """The indices of those that are not contiguous float32."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Device(ABC):
         """The square root of each float64 over `count`, in a form that the kernel `clip` takes for its limits."""
 
     @abstractmethod
-    def spoil(
+    def mark_non_finite(
         self,
         peaks: Sequence[Array],
         targets: Sequence[Array],

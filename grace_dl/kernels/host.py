@@ -94,7 +94,7 @@ class Host(Device):
     def joiner(self) -> Joiner:
         return Joiner()
 
-    def foreign(self, arrays: Sequence[np.ndarray]) -> list[int]:
+    def needs_staging(self, arrays: Sequence[np.ndarray]) -> list[int]:
         return [index for index, each in enumerate(arrays) if each.dtype != FLOAT32 or not each.flags.c_contiguous]
 
     def load(self, sources: Sequence[np.ndarray], flats: Sequence[np.ndarray]) -> None:
@@ -113,10 +113,10 @@ class Host(Device):
         for start in range(0, len(out), _CHUNK):
             pieces, target = [part[start : start + _CHUNK] for part in parts], out[start : start + _CHUNK]
             if out.dtype in HALVES:
-                total, brain = cpu.scratch("sum", [len(target)]), out.dtype == BFLOAT16
+                total, is_bfloat16 = cpu.scratch("sum", [len(target)]), out.dtype == BFLOAT16
                 for rank, piece in enumerate(pieces):
-                    cpu.widen([piece.view(np.uint16)], brain, total, 1.0, rank > 0)
-                cpu.narrow(total, [target.view(np.uint16)], brain, 1, 0.0, 0.0)
+                    cpu.widen([piece.view(np.uint16)], is_bfloat16, total, 1.0, rank > 0)
+                cpu.narrow(total, [target.view(np.uint16)], is_bfloat16, 1, 0.0, 0.0)
             else:
                 with np.errstate(over="ignore", invalid="ignore"):
                     target[:] = sum(pieces[1:], pieces[0])
@@ -124,7 +124,7 @@ class Host(Device):
     def root_means(self, sums: np.ndarray, count: int) -> list[float]:
         return np.sqrt(sums / count).tolist()
 
-    def spoil(
+    def mark_non_finite(
         self,
         peaks: Sequence[Array],
         targets: Sequence[Array],

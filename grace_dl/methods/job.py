@@ -51,13 +51,13 @@ def spans_of(specs: Sequence[Spec]) -> list[slice]:
 
 def _staged(device: Device, arrays: Arrays) -> tuple[Arrays, Arrays, Arrays]:
     """Flat float32 views. Then the arrays that have none, and the scratch memory that stands in for them."""
-    indices = device.foreign(arrays)
+    indices = device.needs_staging(arrays)
     if not indices:
         return [array.ravel() for array in arrays], [], []
-    foreign = [arrays[index] for index in indices]
-    stand_ins = device.kernels.scratch("gradient", [array.size for array in foreign])
+    staged = [arrays[index] for index in indices]
+    stand_ins = device.kernels.scratch("gradient", [array.size for array in staged])
     by_index = dict(zip(indices, stand_ins))
-    return [by_index[i] if i in by_index else array.ravel() for i, array in enumerate(arrays)], foreign, stand_ins
+    return [by_index[i] if i in by_index else array.ravel() for i, array in enumerate(arrays)], staged, stand_ins
 
 
 @dataclass
@@ -94,9 +94,9 @@ class Job:
 
     def read(self, span: slice) -> Arrays:
         """The gradients as flat float32, where they lie if they are that already. Not to be written."""
-        values, foreign, stand_ins = _staged(self.device, self.sources[span])
-        if foreign:
-            self.device.load(foreign, stand_ins)
+        values, staged, stand_ins = _staged(self.device, self.sources[span])
+        if staged:
+            self.device.load(staged, stand_ins)
         if self.limits:
             clipped = self.scratch("clipped", values)
             self.kernels.clip(values, self.limits[span], clipped)
@@ -107,10 +107,10 @@ class Job:
         """Has `decode` fill flat float32 arrays for each span, which become the results."""
 
         def write_span(span: slice) -> None:
-            outputs, foreign, stand_ins = _staged(self.device, self.targets[span])
+            outputs, staged, stand_ins = _staged(self.device, self.targets[span])
             decode(span, outputs)
-            if foreign:
-                self.device.store(stand_ins, foreign)
+            if staged:
+                self.device.store(stand_ins, staged)
 
         self.each_span(write_span)
 
@@ -137,6 +137,6 @@ class Job:
         keys = [int.from_bytes(blake2b(each, digest_size=8).digest(), "little") >> 1 for each in packed]
         return self.device.keys(keys, (span, shared, part))
 
-    def spoil(self, *peaks: Array) -> None:
+    def mark_non_finite(self, *peaks: Array) -> None:
         """Makes NaN the result, and resets the state, of each tensor whose entry in any of `peaks` is not finite."""
-        self.device.spoil(peaks, self.targets, [spec.name for spec in self.specs], list(self.state.values()))
+        self.device.mark_non_finite(peaks, self.targets, [spec.name for spec in self.specs], list(self.state.values()))

@@ -8,9 +8,9 @@ from typing import Sequence
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 from grace_dl.methods.base import Batch, Codec, Fields, Scheme, packed_words
 from grace_dl.methods.job import Job, Spec
-from grace_dl.methods.kept import Kept
 from grace_dl.methods.memories import Feedback, KeptResidual
 from grace_dl.methods.schemes.gathered import Gathered
+from grace_dl.methods.table import StateTable
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class OneBit(Codec):
 class _SubtractingLater(Gathered):
     def _encode(self, job: Job, span: slice) -> None:
         residuals, names = job.state["residuals"], [spec.name for spec in job.specs[span]]
-        assert isinstance(residuals, Kept)
+        assert isinstance(residuals, StateTable)
         _, means = self._draft.fields(span)
-        gradients, owed = job.read(span), residuals.take_over(names, means)
+        gradients, deferred = job.read(span), residuals.take_deferred(names, means)
         batch = self._memory.feed(Batch(job, span, gradients, self._draft.peaks[span]))
-        self._draft.encode(batch._replace(feed=(*batch.feed, owed)))
-        residuals.owe(names, means)
+        self._draft.encode(batch._replace(feed=(*batch.feed, deferred)))
+        residuals.defer(names, means)

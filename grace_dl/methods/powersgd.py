@@ -117,4 +117,4 @@ class TwoSums(Scheme):
         job.each_span(lambda span: codec.find_q(matrices(span), p[span], q[span]))
         q = split((yield Sum(self._q)), self._q_lengths)
         job.write(decode)
-        job.spoil(self._all_peaks)
+        job.mark_non_finite(self._all_peaks)

@@ -12,6 +12,8 @@ from support.launch import horovodrun, run, run_cases, stack_python
 
 WORKER = Path(__file__).with_name("worker.py")
 SPECS = ["none", "fp16", "topk:0.25", "efsignsgd", "signsgd", "qsgd:15", "randomk:0.25", "threshold:1.0", "powersgd:2"]
+#: By size, since each framework has its own names.
+SPECS += ["topk:0.25,bits=4", 'topk:0.25,layers={"31": "fp16", "300": "efsignsgd", "1201": "powersgd:2"}']
 REFERENCE = ("torch", "horovod")
 OTHERS = [("torch", "ddp"), ("torch", "byteps")] + [
     (framework, upstream) for framework in ("tensorflow", "mxnet") for upstream in ("horovod", "byteps")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from grace_dl import GraceError
+from grace_dl.compat.communicator import session_of
 from grace_dl.dist import grace_from_params
 from grace_dl.dist.communicator.allreduce import Allreduce
 from grace_dl.dist.communicator.broadcast import Broadcast
@@ -277,3 +278,29 @@ def test_memory_is_float32_for_halves():
     for small in (1, 2.0**-12):
         grace.step(torch.tensor([8, small], dtype=torch.bfloat16), "x")
     assert grace.memory.residuals["x"].tolist() == [0, 1 + 2.0**-12]
+
+
+@pytest.mark.parametrize("spec", ["topk:0.1", "powersgd:2"])
+def test_an_exchange_stays_in_flight_while_others_are_made_and_polling_completes_it(spec):
+    graces = [[grace_from_params(spec) for _ in range(2)] for _ in range(2)]
+    for rank, transport in enumerate(Cluster(2).transports):
+        for grace in graces[rank]:
+            grace.bind(transport)
+    gradients = [torch.randn(20, 30, generator=torch.Generator().manual_seed(rank)) for rank in range(2)]
+
+    def send(which):
+        return [own[which].send_step(gradient.clone(), "x") for own, gradient in zip(graces, gradients)]
+
+    def receive(which, sent):
+        # One thread plays both ranks, so no call may have to wait.
+        for _ in range(4):
+            is_done = [session_of(own[which]).poll() for own in graces]
+        assert is_done == [True, True]
+        return [own[which].receive_step(*each) for own, each in zip(graces, sent)]
+
+    early = [graces[0][0].send_step(gradients[0].clone(), "x")]
+    assert not session_of(graces[0][0]).poll()
+    early.append(graces[1][0].send_step(gradients[1].clone(), "x"))
+    expected = receive(1, send(1))
+    receive(1, send(1))
+    torch.testing.assert_close(receive(0, early), expected, rtol=0, atol=0)

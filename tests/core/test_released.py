@@ -2,7 +2,6 @@ import json
 from pathlib import Path
 
 import pytest
-
 from core.released import SPECS, digests
 
 #: From the release 6d39d5c.

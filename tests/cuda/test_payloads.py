@@ -7,6 +7,7 @@ import torch
 from grace_dl.compat.communicator import session_of
 from grace_dl.kernels import cpu
 from support.gpus import FIRST, on_gpu
+from support.layers import MIXES, check_each_tensor_gets_its_method
 from support.promises import SPECS, exchange, fingerprint
 from support.threads import on_ranks
 
@@ -103,3 +104,8 @@ def test_the_entries_of_many_ranks_are_added_in_rank_order():
         *([list(map(gpu.adopt, own)) for own in lists] for lists in (values, positions)), found, 0.3
     )
     assert [each.to_host().tobytes() for each in found] == [each.tobytes() for each in expected]
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_layers_share_their_rounds_with_a_rank_on_the_cpu(mix):
+    assert len(set(on_ranks(2, lambda me: check_each_tensor_gets_its_method(on_gpu(me) if me.rank else me, mix)))) == 1

@@ -17,6 +17,7 @@ VARYING = ("threshold", "adaq", "inceptionn")
 STEADY = [
     *(spec for spec in SPECS if not spec.startswith(VARYING)),
     *("qsgd:7,communicator=alltoall", "natural,communicator=broadcast", "dgc:0.1,gradient_clipping=true"),
+    'qsgd:7,layers={"a": "topk:0.1,bits=4"},bucket_mb=1',
 ]
 
 
@@ -31,7 +32,10 @@ class Loop:
     """Its gradients stay where they are, as in DDP's buckets."""
 
     def __init__(self, me, spec):
-        self.grace, self._generator = me.make(f"{spec},bucket_mb=0.0005"), torch.Generator().manual_seed(me.rank)
+        self.grace, self._generator = (
+            me.make(spec if "bucket_mb" in spec else f"{spec},bucket_mb=0.0005"),
+            torch.Generator().manual_seed(me.rank),
+        )
         self.gradients = {"a": to_gpu(torch.empty(9, 20).t()), "b": to_gpu(torch.empty(12, 11))}
         self.grace.register(self.gradients.items())
         self.history = []

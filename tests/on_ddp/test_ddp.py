@@ -8,6 +8,7 @@ import torch
 
 from support import promises
 from support.launch import BIN, OWN_NETWORK, ROOT, run, run_cases, torchrun
+from support.layers import MIXES
 
 HERE = Path(__file__).parent
 SCENARIOS = """
@@ -28,7 +29,9 @@ def test_the_promises_hold(outcomes, spec):
     promises.assert_kept(outcomes, spec)
 
 
-@pytest.mark.parametrize("case", [*(f"training {spec}" for spec in promises.SPECS), *SCENARIOS])
+@pytest.mark.parametrize(
+    "case", [*(f"training {spec}" for spec in promises.SPECS), *(f"layers {mix}" for mix in MIXES), *SCENARIOS]
+)
 def test_under_the_hook(outcomes, case):
     first, *others = outcomes[case]
     assert all(other == first for other in others)

@@ -5,6 +5,7 @@ import pytest
 
 from support import promises
 from support.launch import BIN, horovodrun, run, run_cases
+from support.layers import MIXES
 
 
 @pytest.fixture(scope="module", params=[2, 3, 4], ids="{} ranks".format)
@@ -19,7 +20,13 @@ def test_the_promises_hold(outcomes, spec):
 
 
 @pytest.mark.parametrize(
-    "case", [*(f"training {spec}" for spec in promises.SPECS), "unequal_payloads", "own_communicator"]
+    "case",
+    [
+        *(f"training {spec}" for spec in promises.SPECS),
+        *(f"layers {mix}" for mix in MIXES),
+        "unequal_payloads",
+        "own_communicator",
+    ],
 )
 def test_ranks_get_what_one_process_computes(outcomes, case):
     first, *others = outcomes[case]

@@ -10,7 +10,10 @@ MIXES = {
     "summed": ("powersgd:2", {"conv": "randomk:0.2", "bias": "fp16", "seven": "bf16,memory=residual"}),
     "varying": ("threshold:0.02", {"conv": "adaq:0.1", "bias": "inceptionn", "scalar": "none"}),
     "alltoall": ("efsignsgd,communicator=alltoall", {"conv": "topk:0.1,communicator=alltoall"}),
-    "one of each": ("none", {"matrix": "topk:0.1,bits=2", "conv": "powersgd:1", "bias": "natural,communicator=broadcast"}),
+    "one of each": (
+        "none",
+        {"matrix": "topk:0.1,bits=2", "conv": "powersgd:1", "bias": "natural,communicator=broadcast"},
+    ),
 }
 
 

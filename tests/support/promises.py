@@ -7,6 +7,7 @@ A new method needs a statement in reference.py, and is then tested here.
 import hashlib
 import io
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -267,11 +268,10 @@ LAUNCHED_SPECS = SPECS + [spec for spec in SLICED_SPECS if spec.startswith(("top
 
 def cases(me):
     """For `launch.serve`."""
-    return {
-        f"{promise.__name__} {spec}": (lambda p=promise, s=spec: p(me, s))
-        for spec in LAUNCHED_SPECS
-        for promise in PROMISES
-    }
+    from support.layers import MIXES, check_each_tensor_gets_its_method
+
+    promised = {f"{each.__name__} {spec}": partial(each, me, spec) for spec in LAUNCHED_SPECS for each in PROMISES}
+    return {**promised, **{f"layers {mix}": partial(check_each_tensor_gets_its_method, me, mix) for mix in MIXES}}
 
 
 def assert_kept(outcomes, spec):

@@ -100,20 +100,20 @@ def _to_bfloat16(values: Any) -> Any:
 
 
 @kernel
-def narrow(values: Array, out: Array, brain: bool, ranks: int, fits: float, limit: float) -> None:
-    """As `share`, into the uint16 bits of bfloat16 if `brain`, else of float16."""
+def narrow(values: Array, out: Array, is_bfloat16: bool, ranks: int, fits: float, limit: float) -> None:
+    """As `share`, into the uint16 bits of bfloat16 if `is_bfloat16`, else of float16."""
     streaming = can_stream(out)
     for start in range(0, len(out), LANES):
         shares = _shares_of(read(values, start), ranks, fits, limit)
-        stream(out, start, cast(_to_bfloat16(shares) if brain else _to_float16(shares), np.uint16), streaming)
+        stream(out, start, cast(_to_bfloat16(shares) if is_bfloat16 else _to_float16(shares), np.uint16), streaming)
     fence()
 
 
 @kernel
-def widen(halves: Array, brain: bool, out: Array, weight: float, add: bool) -> None:
+def widen(halves: Array, is_bfloat16: bool, out: Array, weight: float, add: bool) -> None:
     streaming = can_stream(out) and not add
     for start in range(0, len(out), LANES):
         bits = cast(load(halves, start), np.int32)
-        new = as_bits(bits << 16 if brain else _from_float16(bits), np.float32)
+        new = as_bits(bits << 16 if is_bfloat16 else _from_float16(bits), np.float32)
         stream(out, start, saturated_if_finite(so_far(out, start, add) + new * weight, new), streaming)
     fence()

@@ -62,7 +62,7 @@ def _sections(words: Array, count: int, low_bits: int, bits: int) -> Any:
 @inline
 def _code_of(value: Any, lowest: float, per_unit: float, top: int) -> int:
     """The nearest level. Halfway from j * j units to the next lies (j + 0.5) ** 2 + 0.25."""
-    units = (np.float64(abs(value)) - lowest) * per_unit - 0.25
+    units: Any = (np.float64(abs(value)) - lowest) * per_unit - 0.25
     units = units if units > 0 else 0.0
     units = units if units < top * top else np.float64(top * top)
     return int64(math.sqrt(units) + 0.5) | int64(value < 0) * (top + 1)
@@ -74,13 +74,13 @@ def pack_entries(values: Array, positions: Array, low_bits: int, bits: int, floa
     if len(values) == 0:
         return
     bitmap, entries, width = _sections(words, len(values), low_bits, bits)
-    top, lowest, per_unit = (1 << bits - 1) - 1, 0.0, 0.0
+    top, lowest, per_unit = (1 << bits - 1) - 1, np.float64(0), 0.0
     if bits < 32:
         if bits == 2:
             _find_two_means(values, floats)
         else:
             _find_extremes(values, floats)
-        lowest = float(np.float64(floats[0]))
+        lowest = np.float64(floats[0])
         per_unit = top * top / (floats[1] - lowest) if floats[1] > lowest else 0.0
     for word in range(len(bitmap)):
         bitmap[word] = 0
@@ -105,11 +105,11 @@ def unpack_entries(floats: Array, words: Array, low_bits: int, bits: int, values
     if count == 0:
         return
     bitmap, entries, width = _sections(words, count, low_bits, bits)
-    top, lowest, unit = (1 << bits - 1) - 1, 0.0, 0.0
+    top, lowest, unit = (1 << bits - 1) - 1, np.float64(0), 0.0
     if bits < 32:
         if floats[0] < 0 or floats[0] > floats[1]:
             raise TransportError(_DAMAGED)
-        lowest = float(np.float64(floats[0]))
+        lowest = np.float64(floats[0])
         unit = (floats[1] - lowest) / (top * top)
     found = int64(0)
     for word in range(len(bitmap)):

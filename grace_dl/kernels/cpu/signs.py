@@ -78,10 +78,10 @@ def _side_means(
     gradient: Array = NOTHING,
     beta: float = 1.0,
     gamma: float = 1.0,
-    owed: bool = False,
+    is_deferred: bool = False,
 ) -> None:
     below, above, negatives, largest = 0.0, 0.0, 0, splat(np.int32(0))
-    sides = _sides(means, 1.0) if owed else (ZERO, ZERO)
+    sides = _sides(means, 1.0) if is_deferred else (ZERO, ZERO)
     for first in range(0, len(values), BLOCK):
         block, signs = window(values, first, BLOCK), window(words, first // LANES, BLOCK // LANES)
         lower, upper = splat(ZERO), splat(ZERO)
@@ -114,7 +114,7 @@ def _side_means(
 def side_means(values: Arrays, peak: Arrays, words: Arrays, means: Arrays, *feed: Any) -> None:
     """Packs the signs. One mean is that of the magnitudes; two are those of the values from zero up, and below.
 
-    A flag after the feed says that `subtract_signs` is still owed for the means that are there, and to be done first.
+    A flag after the feed says that `subtract_signs` was put off for the means that are there, and to be done first.
     """
     _side_means(values, words, means, *feed)
 

@@ -74,12 +74,12 @@ def add_scaled(gpu: Launcher, values: Arrays, out: Arrays, weight: float, add: b
     gpu.over(_add_scaled, out, values, KINDS[dtypes.FLOAT32], out, weight, add)
 
 
-def _half(brain: bool) -> int:
-    return KINDS[dtypes.BFLOAT16 if brain else dtypes.FLOAT16]
+def _half(is_bfloat16: bool) -> int:
+    return KINDS[dtypes.BFLOAT16 if is_bfloat16 else dtypes.FLOAT16]
 
 
-def widen(gpu: Launcher, halves: Arrays, brain: bool, out: Arrays, weight: float, add: bool) -> None:
-    gpu.over(_add_scaled, out, halves, _half(brain), out, weight, add)
+def widen(gpu: Launcher, halves: Arrays, is_bfloat16: bool, out: Arrays, weight: float, add: bool) -> None:
+    gpu.over(_add_scaled, out, halves, _half(is_bfloat16), out, weight, add)
 
 
 @kernel
@@ -97,8 +97,10 @@ def share(gpu: Launcher, values: Arrays, out: Arrays, ranks: int, fits: float, l
     gpu.over(_share, out, values, out, KINDS[dtypes.FLOAT32], float(ranks), fits, limit)
 
 
-def narrow(gpu: Launcher, values: Arrays, out: Arrays, brain: bool, ranks: int, fits: float, limit: float) -> None:
-    gpu.over(_share, out, values, out, _half(brain), float(ranks), fits, limit)
+def narrow(
+    gpu: Launcher, values: Arrays, out: Arrays, is_bfloat16: bool, ranks: int, fits: float, limit: float
+) -> None:
+    gpu.over(_share, out, values, out, _half(is_bfloat16), float(ranks), fits, limit)
 
 
 @kernel

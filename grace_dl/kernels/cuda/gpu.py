@@ -112,7 +112,7 @@ class Gpu(Device):
     def follow_stream(self) -> None:
         self._launcher.follow_stream()
 
-    def foreign(self, arrays: Sequence[DeviceArray]) -> list[int]:
+    def needs_staging(self, arrays: Sequence[DeviceArray]) -> list[int]:
         return [index for index, each in enumerate(arrays) if each.strides or each.dtype != FLOAT32]
 
     def load(self, sources: Sequence[DeviceArray], flats: Sequence[DeviceArray]) -> None:
@@ -134,7 +134,7 @@ class Gpu(Device):
         self._launcher.over(moves.root_means, [sums], sums, float(count), roots)
         return split(roots, [1] * len(roots))
 
-    def spoil(
+    def mark_non_finite(
         self,
         peaks: Sequence[Array],
         targets: Sequence[Array],
@@ -143,4 +143,4 @@ class Gpu(Device):
     ) -> None:
         states = [store.get(name, ABSENT) for store in stores for name in names]
         results = list(targets), forms_of(targets)
-        self._launcher.run(moves.spoil, len(targets), list(peaks), len(peaks), *results, states, len(stores))
+        self._launcher.run(moves.mark_non_finite, len(targets), list(peaks), len(peaks), *results, states, len(stores))

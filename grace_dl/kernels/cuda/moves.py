@@ -105,7 +105,9 @@ def root_means(grid: Table, sums: Doubles, count: tl.float64, out: Floats) -> No
 
 
 @kernel
-def spoil(peaks: Table, ranks: tl.int32, targets: Table, forms: Table, states: Table, kinds: tl.int32) -> None:
+def mark_non_finite(
+    peaks: Table, ranks: tl.int32, targets: Table, forms: Table, states: Table, kinds: tl.int32
+) -> None:
     """One program a tensor. `states` holds all tensors' entries of one kind, then those of the next."""
     tensor, lanes, worst = tl.program_id(0), tl.arange(0, _RUN), tl.zeros([_RUN], tl.int32)
     for first in range(0, ranks, _RUN):

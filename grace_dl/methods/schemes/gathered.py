@@ -68,4 +68,4 @@ class Gathered(Scheme):
         job.each_span(partial(self._encode, job))
         self._open(job, (yield self._draft.gather()))
         job.write(decode)
-        job.spoil(*(message.peaks for message in self._messages))
+        job.mark_non_finite(*(message.peaks for message in self._messages))

@@ -90,4 +90,4 @@ class Sliced(Scheme):
         gathered = yield Gather(self._reduced)
         shared = [layout.open_padded(words) for layout, words in zip(self._layouts, gathered)]
         job.write(decode)
-        job.spoil(*(message.peaks for message in shared))
+        job.mark_non_finite(*(message.peaks for message in shared))

@@ -52,7 +52,7 @@ class Summed(Scheme):
         sums = split((yield Sum(self._buffer)), self._lengths)
         job.write(decode)
         if not bare:
-            job.spoil(self._all_peaks)
+            job.mark_non_finite(self._all_peaks)
 
 
 class SummedInPlace(Scheme):
@@ -65,7 +65,7 @@ class SummedInPlace(Scheme):
     def exchange(self, job: Job) -> Rounds:
         (source,), (target,) = job.sources, job.targets
         # Another rank may use the buffer, whose length is even.
-        if source is not target or job.device.foreign([source]) or source.size % 2:
+        if source is not target or job.device.needs_staging([source]) or source.size % 2:
             yield from self._with_buffer().exchange(job)
             return
         flat = source.ravel()
