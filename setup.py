@@ -17,6 +17,6 @@ class BuildWithPatches(build_py):
 
 setup(
     packages=find_packages(include=["grace_dl", "grace_dl.*"]),
-    package_data={"grace_dl": ["py.typed"]},
+    package_data={"grace_dl": ["py.typed", "*/*.pyi", "*/*/*.pyi"]},
     cmdclass={"build_py": BuildWithPatches},
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
@@ -25,9 +25,11 @@ def _init_powersgd(self: Any, momentum_factor: float = 0.0, world_size: int = 1,
 
 
 _front_end = FrontEnd(__name__, TensorFlowTensors(), TensorFlowSteps, {"powersgd": _init_powersgd})
-Compressor = _front_end.Compressor
-Memory = _front_end.Memory
-Communicator = _front_end.Communicator
-grace_from_params = _front_end.grace_from_params
+if TYPE_CHECKING:
+    from grace_dl.tensorflow._types import Communicator, Compressor, Memory
+    from grace_dl.tensorflow.helper import grace_from_params
+else:
+    Compressor, Memory, Communicator = _front_end.Compressor, _front_end.Memory, _front_end.Communicator
+    grace_from_params = _front_end.grace_from_params
 
 __all__ = ["Communicator", "Compressor", "Memory", "grace_from_params"]

@@ -1,5 +1,7 @@
 """The wheel of grace_dl itself, used away from the checkout."""
 
+import importlib
+import re
 import shutil
 import sys
 import zipfile
@@ -48,6 +50,39 @@ def test_it_has_every_module_its_types_its_extras_and_one_version(site):
     assert set(metadata.get_all("Provides-Extra")) == {"torch", "tensorflow", "mxnet", "cuda", "demo", "bench"}
     # Without site-packages, so neither NumPy nor a framework can have been loaded.
     assert run([sys.executable, "-S", "-m", "grace_dl.cli", "--version"], cwd=site).stdout.split()[1] == __version__
+
+
+@pytest.mark.parametrize("front_end", ["torch", "dist", "tensorflow", "mxnet"])
+def test_a_type_checker_finds_a_type_for_every_public_name(site, front_end, tmp_path_factory):
+    # All front ends have the same modules and names.
+    importlib.import_module("grace_dl.torch")
+    modules = [name for name in sys.modules if re.fullmatch(r"grace_dl.torch(.helper|.(comp|mem|comm)\w+\.\w+)?", name)]
+    public = [
+        (name, each) for name in modules for each in getattr(sys.modules[name], "__all__", vars(sys.modules[name]))
+    ]
+    public = [(module.replace("torch", front_end), name) for module, name in public if not name.startswith("_")]
+    code = "".join(f"import {module}\nreveal_type({module}.{name})\n" for module, name in public)
+    code += f"grace = grace_dl.{front_end}.grace_from_params('topk')\nreveal_type(grace.stats())\n"
+    code += "reveal_type(grace.step_all([]))\n"
+    options = [
+        "--cache-dir",
+        tmp_path_factory.getbasetemp() / "mypy",
+        "--ignore-missing-imports",
+        "--follow-imports=silent",
+    ]
+    output = run([sys.executable, "-m", "mypy", *options, "-c", code], cwd=site).stdout
+    *names, stats, results = re.findall(r'Revealed type is "(.*)"', output)
+    assert len(names) == len(public) > 35 and all(re.fullmatch(r"def \(.*\) -> grace_dl\S+", each) for each in names)
+    assert re.fullmatch(r"\S*dict\[\S*str, \S*int\]", stats)
+    assert "Tensor" in results or front_end in ("tensorflow", "mxnet")
+
+
+def test_the_stubs_are_up_to_date(tmp_path):
+    def stubs(package):
+        return {path.relative_to(package): path.read_text() for path in package.rglob("*.pyi")}
+
+    run([sys.executable, ROOT / "scripts/write_stubs.py", tmp_path])
+    assert stubs(tmp_path) == stubs(ROOT / "grace_dl") != {}, "run scripts/write_stubs.py"
 
 
 def test_after_compile_the_ddp_hook_needs_no_compiler_and_compiles_nothing(site, tmp_path):

@@ -1,0 +1,7 @@
+# Written by scripts/write_stubs.py.
+
+from grace_dl.dist._types import Compressor
+
+class TernGradCompressor(Compressor):
+    """The method `terngrad`."""
+    def __init__(self) -> None: ...

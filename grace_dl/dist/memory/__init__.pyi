@@ -1,0 +1,1 @@
+# Written by scripts/write_stubs.py.

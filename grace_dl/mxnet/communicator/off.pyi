@@ -1,0 +1,6 @@
+# Written by scripts/write_stubs.py.
+
+from grace_dl.compat import off
+from grace_dl.mxnet._types import Communicator
+
+class Off(Communicator, off.Off): ...

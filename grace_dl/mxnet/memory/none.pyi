@@ -1,0 +1,7 @@
+# Written by scripts/write_stubs.py.
+
+from grace_dl.mxnet._types import Memory
+
+class NoneMemory(Memory):
+    """The memory `none`."""
+    def __init__(self) -> None: ...

@@ -1,0 +1,7 @@
+# Written by scripts/write_stubs.py.
+
+from grace_dl.tensorflow._types import Compressor
+
+class OneBitCompressor(Compressor):
+    """The method `onebit`."""
+    def __init__(self) -> None: ...
