@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import json
 import re
 import sys
+from contextlib import suppress
 from typing import Any, Callable, NamedTuple, TypeVar
 
 from grace_dl.errors import SettingsError
@@ -28,13 +30,14 @@ def register_method(name: str, memory: str = "residual", communicator: str = "al
     """A class decorator that lets specs name a compressor of your own.
 
     Args:
-        name: Letters, digits and underscores. In `name:value,key=value` the value is the constructor's first argument,
+        name: Letters, digits, - and _. In `name:value,key=value` the value is the constructor's first argument,
             and the keys are its others.
         memory: The memory that it takes unless a spec names another.
         communicator: Likewise.
 
     Raises:
-        SettingsError: The name is taken, or the class lacks `compress` or `decompress`.
+        SettingsError: The name is taken, the class lacks `compress` or `decompress`, or an argument has the name of a
+            setting of every method, such as `seed`.
 
     Example:
         >>> from grace_dl import register_method
@@ -51,9 +54,9 @@ def register_method(name: str, memory: str = "residual", communicator: str = "al
         tensor([ 0.5000, -1.0000])
     """
     from grace_dl.methods.catalogue import CODECS, COMMUNICATOR_NAMES, MEMORIES
-    from grace_dl.methods.settings import choose, squeeze
+    from grace_dl.methods.settings import COMMON_KEYS, choose, squeeze
 
-    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name)):
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)):
         raise SettingsError(f"register_method takes a name such as 'block_max', not {name!r}.")
     defaults = choose("memory", memory, MEMORIES), choose("communicator", communicator, COMMUNICATOR_NAMES)
 
@@ -66,7 +69,12 @@ def register_method(name: str, memory: str = "residual", communicator: str = "al
             raise SettingsError(f"There is a method named {name!r} already. Give {compressor.__name__} another name.")
         arguments = inspect.signature(compressor).parameters.values()
         named = [each.name for each in arguments if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        settings = tuple(each for each in named if each not in ("average", "tensors_size_are_same"))
+        settings = tuple(each for each in named if each not in ("average", "tensors_size_are_same", "world_size"))
+        for setting in set(settings) & {*COMMON_KEYS, "compressor", "memory", "communicator", "layers", "among"}:
+            raise SettingsError(
+                f"{compressor.__name__} has an argument {setting!r}, but in a spec that key is the grace object's. "
+                "Give the argument another name."
+            )
         _methods[name] = Registered(compressor, settings, *defaults)
         return compressor
 
@@ -106,5 +114,8 @@ def find(name: str) -> Registered:
 def settings_of(compressor: Any) -> tuple[tuple[str, Any], ...]:
     """What ranks compare of a registered compressor: the attributes that have the names of its arguments."""
     settings = next((each.settings for each in _methods.values() if each.compressor is type(compressor)), ())
-    values = [(setting, getattr(compressor, setting, None)) for setting in settings]
-    return tuple(pair for pair in values if type(pair[1]) in (bool, int, float, str))
+    found = []
+    for setting in [each for each in settings if hasattr(compressor, each)]:
+        with suppress(TypeError, ValueError):  # Such as a tensor or a function.
+            found.append((setting, json.dumps(getattr(compressor, setting), sort_keys=True)))
+    return tuple(found)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from types import SimpleNamespace
 from typing import Any
 
 from grace_dl.auto.candidates import Candidate
@@ -18,7 +17,7 @@ from grace_dl.methods.powersgd import PowerSGD
 
 
 class AutoCompressor(BuiltinCompressor):
-    _method = SimpleNamespace(name=AUTO, keeps=PowerSGD.keeps, votes=False)
+    _catalogue_name, _kinds_of_state = AUTO, PowerSGD.keeps
     #: A worker that joins an elastic job takes rank 0's `state_dict()`.
     same_on_all_ranks = True
 
@@ -50,7 +49,7 @@ class AutoCompressor(BuiltinCompressor):
 
 
 class AutoMemory(BuiltinMemory):
-    _method = SimpleNamespace(name=AUTO, keeps=Residual.keeps)
+    _catalogue_name, _kinds_of_state = AUTO, Residual.keeps
     residuals = kept_tensors("residuals")
 
     def __init__(self, compressor: AutoCompressor) -> None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from grace_dl.bench import fashion_mnist, options, outputs
 from grace_dl.local_ranks import positive, under_torchrun
-from grace_dl.methods.catalogue import CODECS, example_spec
+from grace_dl.methods.catalogue import example_specs
 from grace_dl.methods.settings import read_setting
 from grace_dl.table import table
 
-METHODS = [*map(example_spec, CODECS.values()), "dgc:0.01,momentum=0.5", "topk:0.01,memory=none"]
+METHODS = [*example_specs(), "dgc:0.01,momentum=0.5", "topk:0.01,memory=none"]
 
 
 class Row(NamedTuple):

@@ -182,8 +182,12 @@ class Bucketed(Communicator):
         return store
 
     def _read_policy(self, store: StateStore) -> Policy:
-        for each in store.all():
-            _check_route(each)
+        _check_route(store)
+        for pattern, each in store.layers.items():
+            try:
+                _check_route(each)
+            except SettingsError as cause:
+                raise SettingsError(f"In layers[{pattern!r}], {cause}") from None
         return Policy(
             store.method,
             layers=tuple((layer.selector, store.layers[layer.name].method) for layer in self._method_layers),

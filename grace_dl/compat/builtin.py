@@ -67,11 +67,17 @@ def kept_tensors(kind: str) -> property:
     return property(read, replace)
 
 
+def _is_stock(part: Part) -> bool:
+    return type(part).__module__.startswith("grace_dl.")
+
+
 class Builtin(Part):
     """Its settings are plain attributes, so that scripts can change them between steps."""
 
-    #: The dataclass, a Codec or a Feedback, that does the work.
-    _method: ClassVar[Any]
+    #: The dataclass, a Codec or a Feedback, that does the work. None if that changes, as under `auto`.
+    _method: ClassVar[Any] = None
+    _catalogue_name: ClassVar[str]
+    _kinds_of_state: ClassVar[tuple[str, ...]]
     _state: State
     _ledger: Ledger
     #: The settings that the script has assigned since `read_pair` last looked, or None before it has.
@@ -82,7 +88,7 @@ class Builtin(Part):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A subclass need not call __init__.
         part = super().__new__(cls)
-        part._state = {kind: StateTable() for kind in cls._method.keeps}
+        part._state = {kind: StateTable() for kind in cls._kinds_of_state}
         part._ledger = Ledger()
         return part
 
@@ -93,17 +99,17 @@ class Builtin(Part):
             setattr(self, name, getattr(method, name))
 
     def _settings(self) -> list[str]:
-        is_stock, fields = type(self).__module__.startswith("grace_dl."), dataclasses.fields(self._method)
+        is_stock, fields = _is_stock(self), dataclasses.fields(self._method)
         return [
             each.name for each in fields if is_stock or each.name in self._given or "only_if_given" not in each.metadata
         ]
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute[:1] != "_":
-            settings = list(keys_of(self._method)) if dataclasses.is_dataclass(self._method) else []
+            settings = list(keys_of(self._method)) if self._method else []
             key = KEY_OF_ARGUMENT.get(attribute, attribute)
             same = [setting for setting in settings if KEY_OF_ARGUMENT.get(setting, setting) == key]
-            if same == [attribute] or (same and type(self).__module__.startswith("grace_dl.")):
+            if same == [attribute] or (same and _is_stock(self)):
                 (attribute,) = same
                 if self._assigned is not None:
                     self._assigned = {*self._assigned, attribute}
@@ -185,7 +191,7 @@ class BuiltinCompressor(Builtin, Compressor):
 
     def aggregate(self, tensors: Sequence[Tensor]) -> Tensor:
         total = super().aggregate(tensors)
-        if not self._method.votes:
+        if not (self._method and self._method.votes):
             return total if self._gain == 1 else total * self._gain
         array = self.framework.to_array(total)
         signs = np.where(as_float32(array) < 0, np.float32(-1), np.float32(1))
@@ -236,8 +242,7 @@ class BuiltinMemory(Builtin, Memory):
 
 def label(part: Any) -> str:
     """What messages and checkpoints call a part."""
-    is_stock = isinstance(part, Builtin) and "_method" in vars(type(part))
-    return part._method.name if is_stock else type(part).__name__
+    return part._catalogue_name if isinstance(part, Builtin) and _is_stock(part) else type(part).__name__
 
 
 def attach(part: Builtin, ledger: Ledger) -> State:
@@ -283,7 +288,7 @@ def first_unsent(memory: Any, taken_over: Collection[str]) -> str | None:
 
 def _share_settings(compressor: Builtin, memory: Builtin) -> None:
     """A setting that both parts have is one setting: assigning it on either changes it on both."""
-    attributes = _SHARED.get((compressor._method.name, memory._method.name))
+    attributes = _SHARED.get((compressor._catalogue_name, memory._catalogue_name))
     if attributes:
         places = list(zip((compressor, memory), attributes))
         values = {read_setting(name, getattr(part, name)) for part, name in places if name in (part._assigned or ())}

@@ -172,4 +172,5 @@ class FrontEnd:
 
     def _builtin(self, path: str, method: Any, bases: tuple[type, ...], **members: Any) -> Any:
         state = {kind: kept_tensors(kind) for kind in method.keeps}
-        return self._derive(path, method.class_name, bases, _method=method, **state, **members)
+        facts = {"_method": method, "_catalogue_name": method.name, "_kinds_of_state": method.keeps}
+        return self._derive(path, method.class_name, bases, **facts, **state, **members)

@@ -67,7 +67,7 @@ def _entry_of(name: str) -> _Entry:
     if codec:
         return _Entry(keys_of(codec), codec.default_memory, default_communicator(codec))
     _, settings, memory, communicator = registry.find(name)
-    return _Entry({each: each for each in settings if each not in (*_ROLES, *_OF_AUTO)}, memory, communicator)
+    return _Entry(dict(zip(settings, settings)), memory, communicator)
 
 
 def _own_keys(name: str) -> Sequence[str]:
@@ -213,6 +213,9 @@ def read_params(params: Mapping[str, Any] | str | None) -> Choice:
             "or 'memory': 'none' if you mean to do without.",
         )
 
+    # A key that the compressor and its memory both have, such as lr, goes to both.
+    settings.update({key: read_setting(key, own[key]) for key in own if key in keys_of(memory).values()})
+
     def arguments(method: Any) -> dict[str, Any]:
         keys = {name: key for name, key in keys_of(method).items() if key != "world_size"}
         return {name: settings.get(key, SETTINGS[key].default) for name, key in keys.items()}
@@ -236,4 +239,6 @@ def _as_dict(value: Any) -> Any:
     if isinstance(value, str) and value.strip().startswith("{"):
         value = _pairs_of_dict_text(value.strip())
     is_pairs = isinstance(value, list) and all(isinstance(each, tuple) and len(each) == 2 for each in value)
+    if is_pairs and len(dict(value)) < len(value):
+        raise SettingsError(f"layers has a key twice, among {[key for key, _ in value]}. Give it once.")
     return {pattern: _as_dict(spec) for pattern, spec in value} if is_pairs else value

@@ -131,7 +131,7 @@ def keys_of(method: Any) -> dict[str, str]:
 
 def read_setting(name: str, value: Any) -> Any:
     setting = SETTINGS[KEY_OF_ARGUMENT.get(name, name)]
-    if value is None and setting.default is None:
+    if setting.default is None and squeeze(value) == "none":
         return None
     try:
         parsed = setting.read(value)

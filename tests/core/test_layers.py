@@ -124,13 +124,18 @@ def test_ranks_that_differ_hear_how(other, difference):
         ({"bias": "topkk"}, "In layers, 'bias' cannot have 'topkk'.*Did you mean 'topk'"),
         ({"bias": "auto"}, "main method only"),
         ({"bias": "topk,seed=1"}, "seed is a setting of the whole object"),
-        ({"bias": "topk,communicator=allreduce"}, "allreduce cannot carry topk"),
+        ({"bias": "topk,communicator=allreduce"}, r"In layers\['bias'\], allreduce cannot carry topk"),
         ({"(": "fp16"}, "not a valid regular expression"),
     ],
 )
 def test_what_cannot_work_is_refused(layers, message):
     with pytest.raises(GraceError, match=message):
         grace_from_params("topk:0.1", layers=layers)
+
+
+def test_a_pattern_that_stands_twice_in_json_is_refused():
+    with pytest.raises(GraceError, match="a key twice"):
+        grace_from_params('none,layers={"w": "topk", "w": "none"}')
 
 
 LOSSLESS = {"conv": "efsignsgd,communicator=alltoall", "bias": "topk:0.2,bits=2", "matrix": "powersgd:2"}

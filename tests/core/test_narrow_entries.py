@@ -67,6 +67,15 @@ def test_more_bits_leave_less_error_and_32_leave_none(tails):
     assert 0.5 > errors[0] > errors[1] > errors[2] > errors[3] > errors[4] == 0
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8, 16, 32, None])
+def test_zeros_stay_zero_where_there_are_fewer_values_than_are_sent(bits):
+    values = torch.zeros(10_000)
+    values[-30:] = torch.logspace(-3, 0, 30)
+    compressor = grace_from_params(f"topk:0.01,bits={bits}").compressor
+    decoded = compressor.decompress(*compressor.compress(values, "x"))
+    assert not decoded[:-30].any() and (decoded - values).norm() < 0.7 * values.norm()
+
+
 @pytest.mark.parametrize(
     "spec, message",
     [

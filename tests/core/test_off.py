@@ -45,7 +45,7 @@ def state_after_a_step(spec):
 
 
 def test_it_warns_only_of_a_state_with_unsent_gradient():
-    with pytest.warns(UserWarning, match="topk had not sent yet, such as that of 'weight'"):
+    with pytest.warns(UserWarning, match="the saved run had not sent yet, such as that of 'weight'"):
         grace_from_params("off").load_state_dict(state_after_a_step("topk:0.1"))
     with warnings.catch_warnings():
         warnings.simplefilter("error")

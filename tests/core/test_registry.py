@@ -10,6 +10,7 @@ import torch
 from grace_dl import GraceError, register_method, registry
 from grace_dl.check import check_method
 from grace_dl.dist import grace_from_params
+from grace_dl.dist.compressor.efsignsgd import EFSignSGDCompressor
 from support import promises
 from support.launch import ROOT, TESTS, run
 from support.layers import with_layers
@@ -77,6 +78,31 @@ def test_ranks_that_differ_in_its_settings_hear_of_it():
     on_ranks(2, work)
 
 
+@pytest.mark.parametrize("first, second", [("(0,1)", "(0,3)"), ("{'k':1}", "{'k':2}"), ("None", "2")])
+def test_settings_that_are_no_numbers_are_compared_too(first, second):
+    @register_method("with-levels")
+    class Levels(Rounding):
+        def __init__(self, levels):
+            self.levels = levels
+
+    def work(me):
+        with pytest.raises(GraceError, match="levels is .+ on rank 0, .+ on rank 1"):
+            exchange(me.make(f"with-levels:{second if me.rank else first}"), me.gradients(0))
+
+    on_ranks(2, work)
+
+
+def test_a_setting_that_its_memory_has_too_goes_to_both():
+    register_method("own_signs", memory="efsignsgd")(type("Own", (EFSignSGDCompressor,), {}))
+    grace = grace_from_params("own_signs:0.3")
+    assert grace.compressor.lr == grace.memory.lr == 0.3
+
+
+class Seeded(Rounding):
+    def __init__(self, seed=0):
+        pass
+
+
 @pytest.mark.parametrize(
     "attempt, message",
     [
@@ -86,6 +112,7 @@ def test_ranks_that_differ_in_its_settings_hear_of_it():
         (lambda: grace_from_params("auto,among=block_max"), "only a built-in method"),
         (lambda: register_method("top_k")(Rounding), "a method named 'top_k' already"),
         (lambda: register_method("block_max")(Rounding), "a method named 'block_max' already"),
+        (lambda: register_method("seeded")(Seeded), "argument 'seed'.*another name"),
         (lambda: register_method("a:b"), "takes a name"),
         (lambda: register_method(Rounding), "takes a name"),
         (lambda: register_method("plain")(dict), "class with compress and decompress"),

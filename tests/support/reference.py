@@ -46,6 +46,7 @@ def narrow_topk(g, ratio, bits):
     if bits == 2 and low < high:
         above = size > F32(size.mean())
         low, high = float(F32(size[~above].mean())), float(F32(size[above if above.any() else ~above].mean()))
+        low = low if size.all() else 0.0
     levels = low + (high - low) * np.linspace(0, 1, 2 ** (bits - 1)) ** 2
     out = np.zeros_like(g)
     out[chosen] = signs(g[chosen]) * levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, size, "right")]

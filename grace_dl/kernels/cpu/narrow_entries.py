@@ -34,10 +34,12 @@ def _find_extremes(values: Array, ends: Array) -> None:
 
 @helper
 def _find_two_means(values: Array, ends: Array) -> None:
-    """Of the magnitudes up to their mean, and of those above it."""
+    """Of the magnitudes up to their mean, and of those above it. If any is zero, the lower is zero too."""
     total, lower, upper, above = 0.0, 0.0, 0.0, int64(0)
+    has_zeros = False
     for index in range(len(values)):
         total += abs(values[index])
+        has_zeros |= values[index] == 0
     mean = np.float32(total / len(values))
     for index in range(len(values)):
         size = abs(values[index])
@@ -46,7 +48,7 @@ def _find_two_means(values: Array, ends: Array) -> None:
         lower += size * (np.float32(1) - is_above)
         upper += size * is_above
         above += int64(size > mean)
-    ends[0] = lower / (len(values) - above)
+    ends[0] = 0 * lower if has_zeros else lower / (len(values) - above)
     ends[1] = upper / above if above else ends[0]
 
 

@@ -44,8 +44,12 @@ def _sections(words: Table, tensor: tl.tensor, count: tl.tensor, low_bits: tl.te
 @triton.jit
 def _store_two_means(values: Floats, count: tl.tensor, ends: Floats) -> None:
     lower, upper, above = tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.float64), tl.zeros([BLOCK], tl.int32)
+    nonzero = tl.zeros([BLOCK], tl.int32)
     for start in range(0, count, BLOCK):
-        lower += tl.abs(load_block(values, start, count)).to(tl.float64)
+        sizes = tl.abs(load_block(values, start, count))
+        lower += sizes.to(tl.float64)
+        nonzero += (magnitude_bits(sizes) != 0).to(tl.int32)
+    share = tl.where(tl.sum(nonzero) < count, 0.0, 1.0)
     mean = (tl.sum(lower) / count.to(tl.float64)).to(tl.float32)
     lower = tl.zeros([BLOCK], tl.float64)
     for start in range(0, count, BLOCK):
@@ -54,7 +58,7 @@ def _store_two_means(values: Floats, count: tl.tensor, ends: Floats) -> None:
         upper += tl.where(sizes > mean, sizes, 0.0).to(tl.float64)
         above += (sizes > mean).to(tl.int32)
     members = tl.sum(above)
-    low = (tl.sum(lower) / (count - members).to(tl.float64)).to(tl.float32)
+    low = (tl.sum(lower) / (count - members).to(tl.float64)).to(tl.float32) * share
     tl.store(ends, low)
     tl.store(ends + 1, tl.where(members > 0, (tl.sum(upper) / members.to(tl.float64)).to(tl.float32), low))
 
