@@ -15,7 +15,14 @@ from grace_dl.errors import SettingsError
 from grace_dl.table import table
 
 Figures = Dict[str, Rows]
-_LOCAL_LIMITS = {"efsignsgd": 1.2, "topk:0.01": 1.5, "powersgd:4": 3, "sketch:64": 3, "inceptionn": 3}
+_LOCAL_LIMITS = {
+    "efsignsgd": 1.2,
+    "topk:0.01": 1.5,
+    "topk:0.01,bits=2": 1.5,
+    "powersgd:4": 3,
+    "sketch:64": 3,
+    "inceptionn": 3,
+}
 _OTHER_LOCAL_LIMIT = 2
 _EXCHANGE_LIMITS = {"efsignsgd": 1.4, "topk:0.01": 1.8}
 #: Two threads count as at the memory's limit if they gain this share of what the floor gains.
