@@ -71,3 +71,7 @@ def test_the_ddp_front_end_names_the_torch_that_it_needs():
 
 def test_doctor_finds_both_plugins_patched():
     assert run([BIN / "grace-dl", "doctor"]).stdout.count("patched, and loads") == 2
+
+
+def test_a_wait_leaves_the_interpreter_to_other_threads(job):
+    assert job["threads"] == [0.5, 0.5]

@@ -1,5 +1,8 @@
 """The cases of test_torch.py."""
 
+import threading
+import time
+
 import horovod.torch as hvd
 import methods_worker
 import torch
@@ -46,7 +49,24 @@ def refusals():
     return messages
 
 
+def another_thread_runs_during_a_wait():
+    """Rank 1 joins the first sum only after the second, which another thread of rank 0 starts during its wait."""
+
+    def late():
+        time.sleep(0.5)
+        hvd.allreduce(torch.ones(1), name="second")
+
+    thread = threading.Thread(target=late)
+    thread.start()
+    if hvd.rank():
+        thread.join()
+    mean = hvd.allreduce(torch.ones(1) * hvd.rank(), name="first")
+    thread.join()
+    return mean.item()
+
+
 SCENARIOS = [*scenarios.ON_EVERY_UPSTREAM, scenarios.sparse_gradients_as_dense]
 CASES = {scenario.__name__: compared(scenario) for scenario in SCENARIOS}
 CASES.update({**torch_loops.cases(hvd), **torch_contract.cases(hvd)})
+CASES["threads"] = another_thread_runs_during_a_wait
 serve({**CASES, **methods_worker.cases(), "calls": calls, "refusals": refusals}, hvd.rank())
