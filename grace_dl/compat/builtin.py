@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import lru_cache
 from typing import Any, ClassVar, Collection, Iterator, MutableMapping, NamedTuple, Sequence
 
 import numpy as np
@@ -27,6 +28,7 @@ from grace_dl.methods.table import StateTable
 from grace_dl.state.ledger import Ledger
 
 _ONLY = slice(0, 1)
+_PLAIN_TYPES = frozenset([bool, int, float, str, type(None)])
 #: By compressor and memory, the attribute of each that holds the same setting.
 _SHARED = {("powersgd", "powersgd"): ("rank", "compress_rank"), ("efsignsgd", "efsignsgd"): ("lr", "lr")}
 
@@ -71,6 +73,19 @@ def _is_stock(part: Part) -> bool:
     return type(part).__module__.startswith("grace_dl.")
 
 
+@lru_cache(maxsize=None)
+def _settings_of(method: Any, given_to_subclass: tuple[str, ...] | None) -> list[str]:
+    fields = dataclasses.fields(method)
+    always = [each.name for each in fields if given_to_subclass is None or "only_if_given" not in each.metadata]
+    return list(dict.fromkeys([*always, *(given_to_subclass or ())]))
+
+
+@lru_cache(maxsize=256, typed=True)
+def _made_once(method: Any, **settings: Any) -> Any:
+    """Checking the same settings at every step would be a tenth of a small model's exchange."""
+    return method(**settings)
+
+
 class Builtin(Part):
     """Its settings are plain attributes, so that scripts can change them between steps."""
 
@@ -98,11 +113,8 @@ class Builtin(Part):
         for name in self._settings():
             setattr(self, name, getattr(method, name))
 
-    def _settings(self) -> list[str]:
-        is_stock, fields = _is_stock(self), dataclasses.fields(self._method)
-        return [
-            each.name for each in fields if is_stock or each.name in self._given or "only_if_given" not in each.metadata
-        ]
+    def _settings(self) -> Sequence[str]:
+        return _settings_of(self._method, None if _is_stock(self) else tuple(self._given))
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         if attribute[:1] != "_":
@@ -118,7 +130,9 @@ class Builtin(Part):
         object.__setattr__(self, attribute, value)
 
     def _configured(self) -> Any:
-        return self._method(**{name: getattr(self, name) for name in self._settings() if hasattr(self, name)})
+        given = {name: getattr(self, name) for name in self._settings() if hasattr(self, name)}
+        is_plain = _PLAIN_TYPES.issuperset(map(type, given.values()))
+        return _made_once(self._method, **given) if is_plain else self._method(**given)
 
     def _job(self, tensor: Tensor, name: str, device: Device = HOST) -> Job:
         """For one tensor, on a copy of its state."""
@@ -269,7 +283,7 @@ def read_pair(compressor: Any, memory: Any) -> tuple[Codec | None, Feedback | No
         raise SettingsError(f"powersgd has rank={codec.rank} but its memory has compress_rank={rank}. Set one only.")
     warm = codec.use_memory or feedback is None or bool(feedback.keeps)
     compressor._from_memory = {"rank": max(rank, codec.rank), "use_memory": warm}
-    return compressor._configured(), feedback
+    return _made_once(PowerSGD, **{**vars(codec), **compressor._from_memory}), feedback
 
 
 def swap_unit(memory: BuiltinMemory, unit: float) -> float:

@@ -14,7 +14,7 @@ from grace_dl.engine.channel import Channel
 from grace_dl.engine.overlaps import Extents
 from grace_dl.engine.plan import Plan
 from grace_dl.engine.policy import Policy
-from grace_dl.engine.step import Entry, Group, Step
+from grace_dl.engine.step import Entry, Group, Step, sent_twice
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.framework import Framework, Tensor
 from grace_dl.kernels.arrays import Array, address_of
@@ -161,7 +161,9 @@ class Session:
         except BaseException as failure:  # A GPU has no room for the result.
             self.drop_steps(failure)
             raise
-        self._add(step, {step.group.index[name]: entry})
+        if step.add(name, entry):
+            with self.guard():
+                step.start_full_buckets()
         return Ticket(step, entry)
 
     def bundle_of(self, tickets: Mapping[str, Ticket]) -> Bundle | None:
@@ -180,7 +182,9 @@ class Session:
         if not (step and step.plan is bundle.plan()):
             return None
         step.plan.device.follow_stream()
-        self._add(step, bundle.entries, bundle.per_bucket)
+        step.add_all(bundle.entries, bundle.per_bucket)
+        with self.guard():
+            step.start_full_buckets()
         return Ticket(step, next(iter(bundle.entries.values())))
 
     def poll(self) -> bool:
@@ -266,17 +270,12 @@ class Session:
                 )
         return bool(sent)
 
-    def _add(self, step: Step, entries: Mapping[int, Entry], per_bucket: Mapping[int, int] | None = None) -> None:
-        if step.add(entries, per_bucket):
-            with self.guard():
-                step.start_full_buckets()
-
     def _open_unregistered(self, name: str, source: Array, read: ReadSettings) -> Step:
         if not isinstance(name, str):
             raise SettingsError(f"A tensor's name must be a string that stays the same each step, not {name!r}.")
         group = self._unregistered.get(name)
         if any(other and other.step for other in (group, self.registered.get(name))):
-            raise GraceError(f"{name!r} was sent again before its result had been received.")
+            raise sent_twice(name)
         check_name = f"{self.prefix()}.check{self._unregistered_steps % _CHECKS_IN_FLIGHT}"
         self._unregistered_steps += 1
         earlier = self._last_with_check.get(check_name)

@@ -25,6 +25,10 @@ from grace_dl.state.unsent import Handover
 _SECONDS_TO_DRAIN = 2.0
 
 
+def sent_twice(name: str) -> GraceError:
+    return GraceError(f"{name!r} was sent again before its result had been received.")
+
+
 class Entry(NamedTuple):
     """A gradient, its values as the plan's device sees them, and where its result goes."""
 
@@ -164,17 +168,28 @@ class Step:
         _, source, target = self._entries[index]
         return source is target and is_summed_alone(self.plan.methods[index], self.plan.specs[index])
 
-    def add(self, entries: Mapping[int, Entry], per_bucket: Mapping[int, int] | None = None) -> bool:
-        """Takes entries by their tensors' indices. Says whether full buckets are waiting to start."""
-        if not self._entries.keys().isdisjoint(entries):
-            name = self.plan.names[min(self._entries.keys() & entries)]
-            raise GraceError(f"{name!r} was sent again before its result had been received.")
-        self._entries.update(entries)
-        for bucket, count in (per_bucket or self.plan.count_by_bucket(entries)).items():
-            self._awaited[bucket] -= count
+    def add(self, name: str, entry: Entry) -> bool:
+        """Says whether full buckets are waiting to start."""
+        index = self.group.index[name]
+        if index in self._entries:
+            raise sent_twice(name)
+        self._entries[index] = entry
+        bucket = self.plan.bucket_of.get(index)
+        if bucket is not None:
+            self._awaited[bucket] -= 1
             if not self._awaited[bucket]:
                 self._full.append(bucket)
         return bool(self._full)
+
+    def add_all(self, entries: Mapping[int, Entry], per_bucket: Mapping[int, int]) -> None:
+        """As `add`, for entries by their indices, of which each bucket gets so many."""
+        if not self._entries.keys().isdisjoint(entries):
+            raise sent_twice(self.plan.names[min(self._entries.keys() & entries.keys())])
+        self._entries.update(entries)
+        for bucket, count in per_bucket.items():
+            self._awaited[bucket] -= count
+            if not self._awaited[bucket]:
+                self._full.append(bucket)
 
     def start_full_buckets(self) -> None:
         """Each encodes its gradients, and starts its first collective."""

@@ -80,8 +80,8 @@ class StateStore:
         self.by_kind: State = self._named(["communicator", "compressor", "memory"])
 
     def _named(self, owners: Sequence[str]) -> Any:
-        paths = [(*path.rpartition(".")[::2], table) for path, table in self.builtin_tables.items()]
-        return {name: table for owner, name, table in paths if owner in owners}
+        paths = [(path.rpartition("."), table) for path, table in self.builtin_tables.items()]
+        return {name: table for (owner, _, name), table in paths if owner in owners}
 
     @property
     def memory_tables(self) -> State:
