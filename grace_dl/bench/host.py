@@ -81,6 +81,8 @@ def _print(rows: Rows) -> None:
     cells = [[row["method"], *("{ms:.2f} ({launches})".format(**row[key]) for key in columns)] for row in rows]
     print("\nPython's ms in the fastest steady step, and its launches\n")
     print(table(["method", *columns.values()], cells))
+    for row in [row for row in rows if "against" in row and row["against"]["spec"] != row["method"]]:
+        print(f"The other checkout has no {row['method']}, so it ran {row['against']['spec']}.")
     verdicts = [
         [row["method"], measure, f"{value:.3g}", f"{most:.3g}", "met" if value <= most else "missed"]
         for row in rows
@@ -95,6 +97,9 @@ def _varies(spec: str) -> bool:
     # Of the payloads whose size varies, only that one may be empty.
     if route not in COMMUNICATORS or name not in CODECS or (CODECS[name].varying and name != "threshold"):
         raise SettingsError(f"{spec!r} has no step that can be timed with no kernel run. Use `grace-dl bench cuda`.")
+    from grace_dl.dist import grace_from_params
+
+    grace_from_params(spec)  # Or the worker would take a fault in it for an older checkout's.
     return CODECS[name].varying
 
 

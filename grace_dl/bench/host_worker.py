@@ -21,7 +21,8 @@ from torch import nn
 
 from grace_dl.bench.local_work import Done
 from grace_dl.bench.turns import milliseconds
-from grace_dl.dist import register_hook
+from grace_dl.dist import grace_from_params, register_hook
+from grace_dl.errors import SettingsError
 from grace_dl.kernels import torch_arrays
 from grace_dl.kernels.arrays import Array, place_of
 from grace_dl.kernels.cuda import gpu, launcher
@@ -110,13 +111,17 @@ def _backward_of(spec: str, shapes: list[list[int]], transport: Transport) -> Ca
 
 def _measure(spec: str, shapes: list[list[int]], ranks: int, steps: int) -> dict[str, Any]:
     transport, times = _Absent(ranks), []
+    try:
+        grace_from_params(spec)
+    except SettingsError:  # An older checkout lacks one of its settings.
+        spec = spec.partition(",")[0]
     backward = _backward_of(spec, shapes, transport)
     for _ in range(_WARM_UP_STEPS + steps):
         _counts.clear()
         times.append(milliseconds(backward))
     buckets = len({name.split(".")[1] for name in transport.names})
     counts = {name: _counts[name] for name in ("launches", "downloads")}
-    return {"ms": min(times[_WARM_UP_STEPS:]), "buckets": buckets, **counts}
+    return {"spec": spec, "ms": min(times[_WARM_UP_STEPS:]), "buckets": buckets, **counts}
 
 
 def _launch(*arguments: Any) -> None:
