@@ -133,6 +133,8 @@ def _start(kernel, programs, arguments, place):
 interpreter._patch_lang(jit.block_at.fn)
 interpreter._patch_lang(tl.standard.sum.fn)
 interpreter._patch_lang = lambda function: None
+# Before Triton 3.7 it calls int() on an array of one, which NumPy no longer allows.
+tl.tensor.__index__ = lambda self: self.handle.data.item()
 interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 _builder.create_splat = _splat
