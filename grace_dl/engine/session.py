@@ -218,6 +218,7 @@ class Session:
             for step in steps:
                 step.succeed()
             self.steps = [step for step in self.steps if step.is_open]
+            self._last_with_check = {name: step for name, step in self._last_with_check.items() if step.is_open}
         self._extents = self._extents.only(self._has_taken) if self.steps else Extents()
 
     @contextmanager
@@ -231,7 +232,7 @@ class Session:
             raise
 
     def drop_steps(self, failure: BaseException) -> None:
-        steps, self.steps, self._extents = self.steps, [], Extents()
+        steps, self.steps, self._last_with_check, self._extents = self.steps, [], {}, Extents()
         if not all([step.fail(failure) for step in steps]):
             self.damage = f"{type(failure).__name__}: {failure}"
 
@@ -279,7 +280,7 @@ class Session:
         check_name = f"{self.prefix()}.check{self._unregistered_steps % _CHECKS_IN_FLIGHT}"
         self._unregistered_steps += 1
         earlier = self._last_with_check.get(check_name)
-        if earlier and earlier.is_open:
+        if earlier:
             with self.guard():
                 earlier.start_the_rest()
         if group is None or (group.specs[0].shape, group.specs[0].dtype) != (source.shape, source.dtype):

@@ -49,6 +49,10 @@ class Group:
         self.place: Any = None
         self.is_scattered = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own plan, since the copies of a buffer and of its views would no longer share memory."""
+        return {**vars(self), "_plan": None}
+
     def check_entry(self, name: str, source: Array) -> None:
         spec = self.specs[self.index[name]]
         if (source.shape, source.dtype) != (spec.shape, spec.dtype):

@@ -73,6 +73,10 @@ class Host(Device):
     span_values = 1 << 21
     takes_feeds = True
 
+    def __reduce__(self) -> str:
+        """It is known by its identity, so a copy of a grace object shares it."""
+        return "HOST"
+
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         return np.empty(shape, dtype)
 

@@ -1,3 +1,6 @@
+import copy
+import io
+import pickle
 import random
 import threading
 import tracemalloc
@@ -15,6 +18,7 @@ from grace_dl.dist.communicator.broadcast import Broadcast
 from grace_dl.dist.compressor.powersgd import PowerSGDCompressor
 from grace_dl.dist.memory.powersgd import PowerSGDMemory
 from grace_dl.errors import TransportError
+from grace_dl.kernels.host import HOST
 from grace_dl.transports.in_process import Cluster, InProcessTransport
 from support.promises import SPECS, exchange, fingerprint
 from support.reference import Simulation, assert_matches
@@ -25,6 +29,36 @@ def alone(spec):
     grace = grace_from_params(spec)
     grace.bind(Cluster(1).transports[0])
     return grace
+
+
+def deep_copied(grace, transport):
+    return copy.deepcopy(grace, {id(transport): transport})
+
+
+def pickled(grace, transport):
+    stream = io.BytesIO()
+    writer = pickle.Pickler(stream)
+    writer.persistent_id = lambda each: "transport" if each is transport else None
+    writer.dump(grace)
+    reader = pickle.Unpickler(io.BytesIO(stream.getvalue()))
+    reader.persistent_load = lambda _: transport
+    return reader.load()
+
+
+@pytest.mark.parametrize("copy_of", [deep_copied, pickled])
+@pytest.mark.parametrize("is_registered", [False, True])
+@pytest.mark.parametrize("spec", SPECS)
+def test_a_copy_between_two_steps_goes_on_as_the_original_does(spec, is_registered, copy_of):
+    grace, transport = grace_from_params(spec), Cluster(1).transports[0]
+    grace.bind(transport)
+    first, *later = torch.randn(3, 40, 50, generator=torch.Generator().manual_seed(0))
+    if is_registered:
+        grace.register([("w", first)])
+    grace.step(first, "w")
+    other = copy_of(grace, transport)
+    assert session_of(other).ledger.device is session_of(other).devices[None] is HOST
+    for gradient in later:
+        assert torch.equal(other.step(gradient, "w"), grace.step(gradient, "w"))
 
 
 @pytest.mark.parametrize("seed", range(12))
