@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, Hashable, Iterable, NamedTuple, Sequence
 
 from grace_dl.engine.agreement import describe_tensors, digest_of
@@ -65,11 +66,7 @@ class Plan:
         self.bucket_of = {member: index for index, bucket in enumerate(self.buckets) for member in bucket.members}
 
     def count_by_bucket(self, indices: Iterable[int]) -> dict[int, int]:
-        counts: dict[int, int] = {}
-        for bucket in map(self.bucket_of.get, indices):
-            if bucket is not None:
-                counts[bucket] = counts.get(bucket, 0) + 1
-        return counts
+        return Counter(self.bucket_of[index] for index in indices if index in self.bucket_of)
 
     def _unread(self, layer: str) -> Unread:
         methods = {self.names[index]: method for index, method in self.methods.items()}

@@ -196,9 +196,9 @@ class Session:
         """The first call for a step ends it. Unregistered tensors' steps end together."""
         step, entry = ticket
         if step.is_open:
-            with_others = step.group is self._unregistered.get(step.group.specs[0].name)
-            others = [each for each in self.steps if with_others and each.group.specs[0].name not in self.registered]
-            self.finish([each for each in self.steps if each is step or each in others] if others else [step])
+            candidates = self.steps if step.group is self._unregistered.get(step.group.specs[0].name) else []
+            together = [each for each in candidates if each is step or each.group.specs[0].name not in self.registered]
+            self.finish(together or [step])
         if step.failure:
             raise GraceError(f"This gradient's exchange failed: {step.failure}") from step.failure
         if entry.target is entry.source:

@@ -178,10 +178,10 @@ def unseal(store: StateStore, saved: Any) -> Tree:
     checkpoint = verified(store.framework, saved)
     if checkpoint.get("off") is True:
         return empty(store)
-    if other_method(store, checkpoint):
+    other = other_method(store, checkpoint)
+    if other:
         raise CheckpointError(
-            f"The checkpoint is from {other_method(store, checkpoint)}. "
-            "Build the object as it was then, or start without the checkpoint."
+            f"The checkpoint is from {other}. Build the object as it was then, or start without the checkpoint."
         )
 
     def is_of_whole_tensors(each: StateStore) -> dict[str, bool]:

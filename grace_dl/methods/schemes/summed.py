@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
 from typing import Sequence
 
 import numpy as np
@@ -59,14 +58,15 @@ class SummedInPlace(Scheme):
     """One float32 gradient that goes as it is. If its result goes into it anyway, it needs no buffer."""
 
     def __init__(self, codec: Codec, memory: Feedback, specs: Sequence[Spec]) -> None:
-        self._codec = codec
-        self._with_buffer = lru_cache(maxsize=None)(partial(Summed, codec, memory, specs))
+        self._codec, self._memory, self._specs = codec, memory, specs
+        self._with_buffer: Summed | None = None
 
     def exchange(self, job: Job) -> Rounds:
         (source,), (target,) = job.sources, job.targets
         # Another rank may use the buffer, whose length is even.
         if source is not target or job.device.needs_staging([source]) or source.size % 2:
-            yield from self._with_buffer().exchange(job)
+            self._with_buffer = self._with_buffer or Summed(self._codec, self._memory, self._specs)
+            yield from self._with_buffer.exchange(job)
             return
         flat = source.ravel()
         self._codec.encode(Batch(job, job.spans[0], [flat]), [[flat]])
