@@ -3,7 +3,7 @@
 set -euo pipefail
 
 case ${1:-tests} in
-tests) packages=(build-essential ccache dataset-fashion-mnist git iproute2 openssh-client python3-dev python3-venv) ;;
+tests) packages=(build-essential ccache dataset-fashion-mnist dict-gcide git iproute2 openssh-client python3-dev python3-venv) ;;
 images) packages=(buildah docker-registry iproute2 mmdebstrap openssh-client python3) ;;
 *)
     echo "usage: ci/install_packages.sh [tests|images]" >&2

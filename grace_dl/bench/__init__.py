@@ -16,6 +16,8 @@ SUITES = {
     "start": ("grace_dl.bench.start", "the seconds to the first step, at a first and at a second start"),
     "targets": ("grace_dl.bench.targets", "which speed targets the suites' JSON files meet"),
     "learn": ("grace_dl.bench.learn", "train on Fashion-MNIST with each method"),
+    "quality": ("grace_dl.bench.quality", "loss or accuracy against bytes, under AdamW and momentum SGD"),
+    "time-to-loss": ("grace_dl.bench.time_to_loss", "a transformer's time to nearly dense's loss, on slow links"),
     "frameworks": ("grace_dl.bench.frameworks", "a whole exchange from TensorFlow and MXNet, against PyTorch"),
     "byteps": ("grace_dl.bench.byteps", "BytePS's idle load, and top-k against dense on a shaped link"),
     "keys": ("grace_dl.bench.keys", "the memory that one key per parameter saves in BytePS's MXNet trainer"),
@@ -27,7 +29,7 @@ SUITES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "suites:\n" + "\n".join(f"  {name:12}{summary}" for name, (_, summary) in SUITES.items())
+    parser.epilog = "suites:\n" + "\n".join(f"  {name:14}{summary}" for name, (_, summary) in SUITES.items())
     parser.add_argument("suite", nargs="?", choices=SUITES, default=next(iter(SUITES)))
     parser.add_argument("options", nargs=argparse.REMAINDER, help="the suite's own; see `grace-dl bench SUITE --help`")
 

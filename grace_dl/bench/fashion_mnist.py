@@ -23,11 +23,11 @@ def check(folder: str) -> None:
         load(folder, part)
 
 
-def _read(folder: Path, stem: str, dimensions: int) -> np.ndarray:
+def _read(folder: Path, stem: str, dimensions: int, option: str) -> np.ndarray:
     found = [path for path in (folder / f"{stem}.gz", folder / stem) if path.is_file()]
     if not found:
         raise GraceError(
-            f"{folder} has no {stem}.gz. Run `apt-get install dataset-fashion-mnist`, or name the folder with --data."
+            f"{folder} has no {stem}.gz. Run `apt-get install dataset-fashion-mnist`, or name the folder with {option}."
         )
     try:
         raw = found[0].read_bytes()
@@ -38,6 +38,7 @@ def _read(folder: Path, stem: str, dimensions: int) -> np.ndarray:
         raise GraceError(f"{found[0]} is not a whole IDX file ({error}). Fetch it again.") from None
 
 
-def load(folder: str, part: str) -> tuple[np.ndarray, np.ndarray]:
+def load(folder: str, part: str, option: str = "--data") -> tuple[np.ndarray, np.ndarray]:
     """The images and labels of 'train' or 't10k'."""
-    return _read(Path(folder), f"{part}-images-idx3-ubyte", 3), _read(Path(folder), f"{part}-labels-idx1-ubyte", 1)
+    images = _read(Path(folder), f"{part}-images-idx3-ubyte", 3, option)
+    return images, _read(Path(folder), f"{part}-labels-idx1-ubyte", 1, option)

@@ -25,9 +25,12 @@ class Images:
         order = torch.cat([torch.randperm(count) for _ in range(-(-wanted // count))])[:wanted]
         return map(self._pick, order.view(steps, -1, batch)[:, join().rank])
 
+    def share(self, most: int | None = None) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's part of the first so many images, in batches."""
+        return map(self._pick, torch.arange(len(self._labels))[join().rank : most : join().size].split(250))
+
     @torch.no_grad()
     def accuracy(self, model: nn.Module) -> float:
         """In percent. Called on all ranks."""
-        share = torch.arange(len(self._labels))[join().rank :: join().size]
-        right = sum(int((model(inputs).argmax(1) == want).sum()) for inputs, want in map(self._pick, share.split(250)))
+        right = sum(int((model(inputs).argmax(1) == want).sum()) for inputs, want in self.share())
         return 100 * sum(join().gather(right)) / len(self._labels)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import os
 from pathlib import Path
 from typing import Any, Dict, List
 
+from grace_dl.bench.turns import progress
 from grace_dl.errors import SettingsError
 from grace_dl.local_ranks import require
 
@@ -36,6 +38,16 @@ def check(args: argparse.Namespace) -> None:
             raise SettingsError(f"{path} is a folder. Name a file.")
 
 
+def default_to(args: argparse.Namespace, stem: Path) -> None:
+    """For a suite that always writes its files. It checks them too."""
+    args.json = args.json or stem.with_suffix(".json")
+    if importlib.util.find_spec("matplotlib"):
+        args.plot = args.plot or stem.with_suffix(".png")
+    elif not args.plot:
+        progress("There will be no plot. For one, run `pip install matplotlib`.")
+    check(args)
+
+
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -52,6 +64,11 @@ def save(args: argparse.Namespace, figures: Any) -> None:
 
 def label(row: Row) -> str:
     return f"{row['method']} ({row['choice']['spec']})" if "choice" in row else row["method"]
+
+
+def verdict(row: Row) -> list[str]:
+    """A table's last two cells."""
+    return [row["target"], "met" if row["met"] else "missed"] if "met" in row else ["", ""]
 
 
 def grouped(rows: Rows, *keys: str) -> dict[tuple[Any, ...], dict[str, Row]]:

@@ -20,10 +20,7 @@ class _Contender:
         self._data = torch.Generator().manual_seed(join().rank)
         self._training.warm_up(lambda: model.batch(self._data))
         self._busy: list[float] = []
-        self._sent_before = self._sent()
-
-    def _sent(self) -> int:
-        return self._training.grace.stats()["sent_bytes"] if self._training.grace else 0
+        self._sent_before = self._training.sent_bytes()
 
     def __call__(self) -> float:
         batch, start = self._model.batch(self._data), time.process_time()
@@ -36,7 +33,7 @@ class _Contender:
             "method": self._training.name,
             "ms": median(times),
             "busy_ms": median(self._busy),
-            "sent_bytes": (self._sent() - self._sent_before) // len(times) or None,
+            "sent_bytes": (self._training.sent_bytes() - self._sent_before) // len(times) or None,
             "same_weights": self._training.same_on_all_ranks(),
             "times": times,
             **self._training.choice(),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Callable, Dict, Iterable, NamedTuple
 
 from grace_dl.auto.candidates import SAFE
-from grace_dl.bench import outputs, plots, rivals
+from grace_dl.bench import outputs, plots, rivals, update_step
 from grace_dl.bench.outputs import Row, Rows, grouped
 from grace_dl.compat.params import AUTO
 from grace_dl.errors import SettingsError
@@ -97,6 +97,14 @@ def _of_steps(figures: Figures) -> Iterable[Verdict]:
     yield _at_most("`auto` over the best safe choice", 1.15, _ratios(by_link, [AUTO], list(SAFE)))
 
 
+def _of_updates(figures: Figures) -> Iterable[Verdict]:
+    tables = grouped(figures.get("updates", []), "model", "link")
+    for link, limits in update_step.TARGETS.items():
+        times = {link: {name: row["ms"] for name, row in tables.get(("mlp", link), {}).items()}}
+        for spec, limit in limits.items():
+            yield _at_most(f"`{spec}` over the plain model", limit, _ratios(times, [spec], [rivals.PLAIN_MODEL]))
+
+
 def _of_the_mlp(figures: Figures) -> Rows:
     return [row for row in figures.get("step", []) if row["model"] == "mlp"]
 
@@ -120,7 +128,7 @@ def _of_scaling(figures: Figures) -> Iterable[Verdict]:
 
 
 def judge(figures: Figures) -> list[Verdict]:
-    return [*_of_speed(figures), *_of_steps(figures), *_of_scaling(figures)]
+    return [*_of_speed(figures), *_of_steps(figures), *_of_updates(figures), *_of_scaling(figures)]
 
 
 def _measured(cases: list[Case]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import atexit
+import contextlib
 import inspect
 import os
 from functools import lru_cache
@@ -14,7 +15,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks, powerSGD_hook
 
-from grace_dl.bench import links, rivals
+import grace_dl.dist
+from grace_dl.bench import links, rivals, rounds
 from grace_dl.bench.turns import milliseconds
 from grace_dl.dist import register_hook
 from grace_dl.local_ranks import require
@@ -24,6 +26,28 @@ _OPENING_STEPS = 2
 _ONE_BUCKET_MB = 2**16
 
 
+def opening_steps(name: str) -> int:
+    """After these, every step or round does the same work."""
+    return _OPENING_STEPS * (2 if name == rivals.TORCH_POWERSGD else 1)
+
+
+def as_ddp(model: nn.Module, name: str) -> nn.parallel.DistributedDataParallel:
+    options: dict[str, Any] = {"gradient_as_bucket_view": True}
+    # The ranks share a seed, and a broadcast of the weights takes seconds on a slow link.
+    if "init_sync" in inspect.signature(nn.parallel.DistributedDataParallel).parameters:
+        options["init_sync"] = False
+    # With several buckets that hook can hang on Gloo.
+    if name == rivals.TORCH_POWERSGD:
+        options["bucket_cap_mb"] = _ONE_BUCKET_MB
+    return nn.parallel.DistributedDataParallel(model, **options)
+
+
+def hook_up_powersgd(ddp: nn.parallel.DistributedDataParallel) -> powerSGD_hook.PowerSGDState:
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=_OPENING_STEPS)
+    ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return state
+
+
 def hook_up(ddp: nn.parallel.DistributedDataParallel, name: str) -> Any:
     """Returns the grace object if the contender is ours."""
     if name == rivals.NOTHING:
@@ -31,8 +55,7 @@ def hook_up(ddp: nn.parallel.DistributedDataParallel, name: str) -> Any:
     elif name == rivals.TORCH_FP16:
         ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif name == rivals.TORCH_POWERSGD:
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=_OPENING_STEPS)
-        ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        hook_up_powersgd(ddp)
     return None if name in rivals.ALL else register_hook(ddp, name)
 
 
@@ -71,14 +94,11 @@ class _OnDDP(Ranks):
         return values.tolist()
 
     def distribute(self, name: str, model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any, Any]:
-        options: dict[str, Any] = {"gradient_as_bucket_view": True}
-        # The ranks share a seed, and a broadcast of the weights takes seconds on a slow link.
-        if "init_sync" in inspect.signature(nn.parallel.DistributedDataParallel).parameters:
-            options["init_sync"] = False
-        # With several buckets that hook can hang on Gloo.
-        if name == rivals.TORCH_POWERSGD:
-            options["bucket_cap_mb"] = _ONE_BUCKET_MB
-        ddp = nn.parallel.DistributedDataParallel(model, **options)
+        if name == rivals.PLAIN_MODEL:
+            return model, optimizer, None
+        ddp = as_ddp(model, name)
+        if rounds.sends_updates(name):
+            return ddp, optimizer, grace_dl.dist.enable(ddp, name, optimizer=optimizer)
         return ddp, optimizer, hook_up(ddp, name)
 
 
@@ -94,7 +114,7 @@ class _OnHorovod(Ranks):
         return self._hvd.allgather(torch.tensor([value], dtype=torch.float64), name="bench").tolist()
 
     def distribute(self, name: str, model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any, Any]:
-        if name == rivals.NOTHING:
+        if name in rivals.SILENT:
             return model, optimizer, None
         stock = {rivals.HOROVOD: {}, rivals.HOROVOD_FP16: {"compression": self._hvd.Compression.fp16}}
         options = stock.get(name, {"grace": name})
@@ -123,10 +143,9 @@ class Training:
 
     def warm_up(self, batch: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Steps until every further step does the same work."""
-        opens_dense = self.name == rivals.TORCH_POWERSGD
         while self.is_choosing:
             self.step(*batch())
-        for _ in range(_OPENING_STEPS * (2 if opens_dense else 1)):
+        for _ in range(opening_steps(self.name)):
             self.step(*batch())
 
     @property
@@ -139,8 +158,13 @@ class Training:
         choice = getattr(self.grace, "choice", None)
         return {"choice": {"spec": choice.spec, "reason": choice.reason, "steps": choice.steps}} if choice else {}
 
+    def sent_bytes(self) -> int:
+        """Only ours count them."""
+        return self.grace.stats()["sent_bytes"] if self.grace else 0
+
     @torch.no_grad()
     def same_on_all_ranks(self) -> bool:
         """False too if a weight is not finite."""
-        sums = join().gather(sum(float(parameter.abs().sum()) for parameter in self.model.parameters()))
+        with self.grace.shared_weights() if rounds.sends_updates(self.name) else contextlib.nullcontext():
+            sums = join().gather(sum(float(parameter.abs().sum()) for parameter in self.model.parameters()))
         return max(sums) - min(sums) == 0
