@@ -81,6 +81,17 @@ def accuracy(rows: Rows, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def _log_scale(axes: Any) -> None:
+    """For x, with plain numbers at 1, 2 and 5, or only at 1 over a wide range."""
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
 def _legend(figure: Any, columns: int) -> None:
     entries = {label: line for axes in figure.axes for line, label in zip(*axes.get_legend_handles_labels())}
     figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
@@ -98,7 +109,8 @@ def quality(rows: Rows, path: Path) -> None:
         dense = own[rivals.DDP]
         axes.axhline(mean(dense["values"]), color="0.25", linewidth=0.7, linestyle=":")
         measure = "validation loss" if dense["measure"] == "loss" else "test accuracy, %"
-        axes.set(xscale="log", xlabel="kB that a rank sends in a step", ylabel=measure)
+        _log_scale(axes)
+        axes.set(xlabel="kB that a rank sends in a step", ylabel=measure)
         axes.set_title(f"The {workload.replace('cnn', 'CNN')} on {ranks} ranks, {dense['steps']:,} steps", size=11)
     _legend(figure, 2)
     figure.savefig(path, dpi=110)
@@ -123,8 +135,8 @@ def loss_in_time(rows: Rows, on_loopback: Row, path: Path) -> None:
             if row is not on_loopback:
                 _loss_curve(axes, row, _label(name), _colour(name), _marker(index))
         axes.axhline(goal, color="0.25", linewidth=0.7, linestyle=":")
-        axes.set(xscale="log", xlabel="seconds of training", ylim=(0.93 * goal, 1.4 * goal), title=link)
-        axes.xaxis.set_major_formatter("{x:,g}")
+        axes.set(xlabel="seconds of training", ylim=(0.93 * goal, 1.4 * goal), title=link)
+        _log_scale(axes)
         axes.spines[["top", "right"]].set_visible(False)
     grid[0].set_ylabel("validation loss")
     dashed = "\nA dashed curve is steps times the measured step" * any(row["estimated"] for row in [*rows, on_loopback])

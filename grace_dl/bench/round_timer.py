@@ -17,11 +17,11 @@ _LONGEST_TURN_MS = 2000
 
 
 class RoundTimer:
-    def __init__(self, name: str, step: Callable[[], object]) -> None:
+    def __init__(self, name: str, step: Callable[[], object], timed_steps: int) -> None:
         self._name, self._step, self._round = name, step, rounds.steps_a_round(name)
         self._take_rounds(math.ceil(opening_steps(name) / self._round))
         affordable = int(_LONGEST_TURN_MS / join().slowest(lambda: self._take_rounds(1)))
-        self._rounds = max(1, min(math.ceil(STEPS_A_TURN / self._round), affordable))
+        self._rounds = max(1, min(math.ceil(min(STEPS_A_TURN, timed_steps) / self._round), affordable))
         self._times: list[float] = []
         self._busy: list[float] = []
 

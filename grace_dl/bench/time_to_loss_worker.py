@@ -29,7 +29,7 @@ def work(
     if label:
         progress(f"{label}: warming up")
     timers = {
-        name: RoundTimer(name, Learner(name, workload, rate, 0, _enough_steps(name, timed_steps)).step)
+        name: RoundTimer(name, Learner(name, workload, rate, 0, _enough_steps(name, timed_steps)).step, timed_steps)
         for name, rate in rates.items()
     }
     rows = time_in_turns(timers, timed_steps, _SECONDS_EACH, label)

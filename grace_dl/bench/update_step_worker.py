@@ -15,11 +15,11 @@ _BATCHES = 16
 
 
 class _Contender:
-    def __init__(self, name: str, model: Model) -> None:
+    def __init__(self, name: str, model: Model, steps: int) -> None:
         data = torch.Generator().manual_seed(join().rank)
         self._training, self._steps = Training(name, model.build), 0
         self._batches = [model.batch(data) for _ in range(_BATCHES)]
-        self.timer = RoundTimer(name, self._step)
+        self.timer = RoundTimer(name, self._step, steps)
         self._steps_before, self._sent_before = self._steps, self._training.sent_bytes()
 
     def _step(self) -> None:
@@ -37,7 +37,7 @@ def work(link: str, models: list[str], names: list[str], steps: int, seconds: fl
         label = ranks.report(f"{model} on {link}, with updates")
         if label:
             progress(f"{label}: warming up")
-        contenders = {name: _Contender(name, MODELS[model]) for name in names}
+        contenders = {name: _Contender(name, MODELS[model], steps) for name in names}
         for row in time_in_turns({name: each.timer for name, each in contenders.items()}, steps, seconds, label):
             rows.append({"model": model, "link": link, "ranks": ranks.size, **row})
             rows[-1].update(contenders[row["method"]].figures())

@@ -110,7 +110,7 @@ def test_a_time_to_a_loss_is_run_out_or_marked_as_an_estimate(text, tmp_path, ca
     curves = {DDP: [(50, 4), (100, 2)], POST_LOCAL: [(50, 2.2), (100, 2)]}
     keep([made_up_run(name, 0.008, 0, 2, curve=curve) for name, curve in curves.items()], text, 100)
     words = ["time-to-loss", "post-local-10", "--quick", "--steps", 100, "--resume", "--data", text, "--out", tmp_path]
-    assert bench(*words, "--links", "loopback", "--run-out", "dense", "--timed-steps", 10) == 0
+    assert bench(*words, "--links", "loopback", "--run-out", "dense", "--timed-steps", 1) == 0
     dense, peer = rows_of(tmp_path / "time-to-loss.json", "time_to_loss").values()
     ((steps, seconds, loss),) = dense["curve"]
     assert (steps, seconds, dense["estimated"]) == (50, dense["seconds"], False) and loss < dense["goal"] == 2.1
@@ -149,7 +149,8 @@ def test_a_step_is_the_mean_of_whole_rounds(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(round_timer, "join", lambda: clock)
     monkeypatch.setattr(round_timer, "milliseconds", clock.slowest)
-    (row,) = round_timer.time_in_turns({POST_LOCAL: round_timer.RoundTimer(POST_LOCAL, clock.step)}, 25, 9, None)
+    timer = round_timer.RoundTimer(POST_LOCAL, clock.step, 25)
+    (row,) = round_timer.time_in_turns({POST_LOCAL: timer}, 25, 9, None)
     assert (row["times"], row["steps"]) == ([10, 10, 10], 30)
 
 
