@@ -15,6 +15,8 @@ _WORTH_IT = 1.05
 _CLOSE = 1.2
 #: A method is not tried if its bytes alone take this many times the best exchange.
 _HOPELESS = 1.5
+#: Dense gets a second turn unless it lost by this many times the whole range of the first turn's few timings.
+_BEYOND_DOUBT = 2
 _TIMED_STEPS = 3, 4
 
 
@@ -58,19 +60,22 @@ class Trials:
         self._exchanges.setdefault(self.method, []).append(exchange)
         self._rests.append(rest)
         quickest = min(map(median, self._exchanges.values()))
-        hopeful = [each for each in self._waiting if each in self._exchanges or self._wire(each) < _HOPELESS * quickest]
+        hopeful = [each for each in self._waiting if self._turn or self._wire(each) < _HOPELESS * quickest]
         unrivalled = not hopeful and len(self._exchanges) == 1
         beaten = self._timed > 1 and min(self._exchanges[self.method]) + median(self._rests) > _CLOSE * self._best()
         if not (unrivalled or beaten or self._timed == _TIMED_STEPS[self._turn]):
             return
         if not hopeful and not self._turn:
             self._turn, close = 1, self._within(_CLOSE)
+            if NONE not in close and self._is_in_doubt(self._within(_WORTH_IT)[0]):
+                close.append(NONE)
             hopeful = sorted(close, key=lambda each: each != self.method) if len(close) > 1 else []
         if hopeful:
             self._start(hopeful[0])
             self._waiting = hopeful[1:]
         else:
-            self.method, self.finished = self._within(_WORTH_IT)[0], True
+            clear = (each for each in self._within(_WORTH_IT) if each == NONE or self._gain(each) > self._spread(each))
+            self.method, self.finished = next(clear, NONE), True
 
     def _wire(self, method: Candidate) -> float:
         return self._costs[method].bytes / self._link.rate
@@ -85,18 +90,47 @@ class Trials:
         """Gentlest first."""
         return [each for each in self._costs if each in self._exchanges and self._step(each) <= factor * self._best()]
 
+    def _gain(self, method: Candidate) -> float:
+        """The seconds that it saves of a dense step. If none was timed, the least that it saves."""
+        dense = median(self._exchanges[NONE]) if NONE in self._exchanges else self._wire(NONE)
+        return dense - median(self._exchanges[method])
+
+    def _timings(self, method: Candidate) -> list[list[float]]:
+        """Those that its gain follows from, each method's in rising order."""
+        return [sorted(self._exchanges[each]) for each in (method, NONE) if each in self._exchanges]
+
+    def _spread(self, method: Candidate) -> float:
+        """The wider range, of its timings or dense's. The slowest of three or more is left out as a stray delay."""
+        return max(each[-2 if len(each) > 2 else -1] - each[0] for each in self._timings(method))
+
+    def _is_in_doubt(self, method: Candidate) -> bool:
+        if NONE not in self._exchanges:
+            # A stray delay is no reason to put a dense step on a slow link.
+            return self._gain(method) <= self._spread(method)
+        return self._gain(method) <= _BEYOND_DOUBT * max(each[-1] - each[0] for each in self._timings(method))
+
+    def _verdict(self) -> str:
+        rival = self._within(_WORTH_IT)[0]
+        if self.method == NONE != rival:
+            gain, spread = _ms(self._gain(rival)), _ms(self._spread(rival))
+            return f"The gain of {rival.spec}, {gain}, is within the timings' spread of {spread}"
+        if self._step(self.method) > self._best():
+            return f"No harsher method makes a step {_WORTH_IT - 1:.0%} faster"
+        return "Compression would lose" if self.method == NONE else "It makes the fastest step"
+
+    def _margin(self) -> str:
+        gain, spread = _ms(self._gain(self.method)), _ms(self._spread(self.method))
+        return f"Its gain over dense, {gain}, exceeds the timings' spread of {spread}."
+
     def reason(self) -> str:
         if not self._exchanges:
             return "No method would move fewer bytes."
-        if self._step(self.method) > self._best():
-            verdict = f"No harsher method makes a step {_WORTH_IT - 1:.0%} faster"
-        else:
-            verdict = "Compression would lose" if self.method == NONE else "It makes the fastest step"
         timed = [f"{each.spec} {_ms(self._step(each))}" for each in self._costs if each in self._exchanges]
         untried = [f"{each.spec} {_ms(self._wire(each))}" for each in self._costs if each not in self._exchanges]
         return " ".join(
             [
-                f"{verdict}: {', '.join(timed)}.",
+                f"{self._verdict()}: {', '.join(timed)}.",
+                *([self._margin()] if self.method != NONE and len(self._exchanges[self.method]) > 1 else []),
                 f"The link carries {8e-9 * self._link.rate:.3g} Gb/s, and a round takes {_ms(self._link.latency)}.",
                 *([f"Not tried, as their bytes alone would take: {', '.join(untried)}."] if untried else []),
             ]

@@ -13,6 +13,8 @@ import torch
 
 from grace_dl import GraceError
 from grace_dl.auto import communicator, link
+from grace_dl.auto.candidates import NONE, read_candidates
+from grace_dl.auto.trials import Trials
 from grace_dl.compat import params
 from grace_dl.compat.communicator import session_of
 from grace_dl.dist import grace_from_params
@@ -142,6 +144,50 @@ def test_first_use_and_a_stray_delay_are_not_a_methods_cost():
         return job.settle().grace.choice.spec
 
     assert on_ranks(2, work) == ["bf16"] * 2
+
+
+@pytest.mark.parametrize(
+    ("jitter", "winner", "words"),
+    [
+        (0.1, "bf16", "Its gain over dense, 500 ms, exceeds the timings' spread of 200 ms."),
+        (0.4, "none", "The gain of bf16, 500 ms, is within the timings' spread of 800 ms: "),
+    ],
+)
+def test_dense_is_left_only_for_a_gain_beyond_the_spread_of_the_timings(jitter, winner, words):
+    def work(me):
+        job, delays = Job(me, MIDDLING, "auto,among=bf16"), itertools.cycle([-jitter, 0.0, jitter])
+        while job.grace.choice is None:
+            job.work["bf16"] = 1.0 + next(delays)
+            job.step()
+        return job.grace.choice
+
+    first, second = on_ranks(2, work)
+    assert first == second and first.spec == winner and words in first.reason
+
+
+def tried(seconds_of, dense_on_the_wire=0.5):
+    """Finished trials of dense and two methods. `seconds_of(spec)` is the time of that method's next exchange."""
+    methods = read_candidates(["bf16", "qsgd:127"])
+    costs = {each: SimpleNamespace(bytes=dense_on_the_wire / 2**place) for place, each in enumerate(methods)}
+    trials = Trials(costs, SimpleNamespace(rate=1.0, latency=0.0), methods[-1])
+    while not trials.finished:
+        trials.record(seconds_of(trials.method.spec), 0.1)
+    return trials
+
+
+@pytest.mark.parametrize(("dense", "least", "most"), [(1.0, 0, 15), (3.0, 290, 300)])
+def test_noise_alone_seldom_makes_it_leave_dense_and_hides_no_large_gain(dense, least, most):
+    noise = np.random.RandomState(0)
+    runs = [tried(lambda spec: (dense if spec == "none" else 1.0) + noise.uniform()) for _ in range(300)]
+    assert least <= sum(trials.method != NONE for trials in runs) <= most
+
+
+@pytest.mark.parametrize(("dense", "winner"), [(3.3, "none"), (9.0, "qsgd:127")])
+def test_dense_is_timed_after_all_if_its_bytes_do_not_settle_the_matter(dense, winner):
+    seconds = {"none": [dense], "bf16": [8.0], "qsgd:127": [2.0, 0.3, 3.0]}
+    cycles = {spec: itertools.cycle(each) for spec, each in seconds.items()}
+    trials = tried(lambda spec: next(cycles[spec]), dense_on_the_wire=3.2)
+    assert trials.method.spec == winner and f"none {1000 * dense + 100:.0f} ms" in trials.reason()
 
 
 @pytest.mark.parametrize("way", [exchange, one_by_one, in_any_order])
