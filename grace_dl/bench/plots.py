@@ -52,7 +52,11 @@ def steps(rows: Rows, path: Path) -> None:
     """A row of panels for each model, and a column for each link."""
     panels = grouped(rows, "model", "link")
     models, links = (list(dict.fromkeys(row[key] for row in rows)) for key in ("model", "link"))
-    figure = _figure(2.5 + 2.4 * len(links), (0.9 + 0.26 * max(map(len, panels.values()))) * len(models) + 0.3)
+    labels = {tuple(map(_label, names)) for names in panels.values()}
+    margins = sum(0.085 * max(map(len, each)) for each in labels)
+    figure = _figure(
+        max(2.5, margins) + 2.4 * len(links), (0.9 + 0.26 * max(map(len, panels.values()))) * len(models) + 0.3
+    )
     grid = figure.subplots(len(models), len(links), squeeze=False)
     for (model, link), of_panel in panels.items():
         axes, column = grid[models.index(model), links.index(link)], links.index(link)

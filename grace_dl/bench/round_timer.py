@@ -22,6 +22,7 @@ class RoundTimer:
         self._take_rounds(math.ceil(opening_steps(name) / self._round))
         affordable = int(_LONGEST_TURN_MS / join().slowest(lambda: self._take_rounds(1)))
         self._rounds = max(1, min(math.ceil(min(STEPS_A_TURN, timed_steps) / self._round), affordable))
+        self._leads_in = affordable > 0 or rounds.sends_updates(name)
         self._times: list[float] = []
         self._busy: list[float] = []
 
@@ -32,8 +33,8 @@ class RoundTimer:
     def __call__(self) -> float:
         """Takes a turn, and returns its ms."""
         join().gather(0)
-        # The first timed round then has a payload to wait for that has only just left, as in steady training.
-        if rounds.sends_updates(self._name):
+        # As in steady training, the first timed round then has warm caches, and a payload that has only just left.
+        if self._leads_in:
             self._take_rounds(1)
         steps, start = self._rounds * self._round, time.process_time()
         own = milliseconds(lambda: self._take_rounds(self._rounds))

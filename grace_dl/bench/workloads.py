@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Iterator, Tuple
+from typing import Callable, Iterator, Tuple
 
 import torch
 from torch import nn
@@ -126,4 +126,4 @@ class _CnnOnImages(Workload):
         return self._test.share(None if whole else 1000)
 
 
-WORKLOADS = {"transformer": _TransformerOnText, "cnn": _CnnOnImages}
+WORKLOADS: dict[str, Callable[[str], Workload]] = {"transformer": _TransformerOnText, "cnn": _CnnOnImages}
