@@ -28,6 +28,8 @@ class Framework(ABC):
     """Turns a framework's tensors into arrays and back. bfloat16 arrays have the type `kernels.dtypes.BFLOAT16`."""
 
     name: str
+    #: Whether it has `follow`.
+    exchanges_updates = False
 
     @abstractmethod
     def is_tensor(self, value: object) -> bool: ...
@@ -120,6 +122,10 @@ class Framework(ABC):
     def threads(self) -> int:
         """How many threads the user lets this process compute on."""
         return 1
+
+    def follow(self, exchange: Any, optimizer: Any, named_parameters: Any) -> None:
+        """Gives an exchange of updates the optimizer's model, and has it called around each step."""
+        raise NotImplementedError
 
     def check_upstream(self) -> None:  # noqa: B027
         """Raises if an upstream that the script has imported cannot take a grace object."""

@@ -26,7 +26,7 @@ IMPORTS = """
 from typing import Any, Iterable, Mapping, MutableMapping, Optional, Sequence
 from grace_dl.auto import communicator as auto
 from grace_dl.auto.trials import Decision
-from grace_dl.compat import bucketed, communicator, off, parts
+from grace_dl.compat import bucketed, communicator, off, parts, updates
 """
 #: Where a front end's signature is not the catalogue's.
 CONSTRUCTORS = {
@@ -58,7 +58,7 @@ def _bases(front_end: str) -> str:
         f"class Memory(parts.Memory):\n{_with_tensors(Memory)}"
         f"class Communicator({base}):\n{_with_tensors(Communicator, left_out)}"
         f"class GraceObject(Communicator, bucketed.Bucketed):{_conflicts(front_end)}\n"
-        '    """What a spec builds. Only `auto`, and compression that is off, have these two members."""\n'
+        '    """What a spec builds. Only `auto`, `every`, and compression that is off have these two members."""\n'
         "    choice: Decision | None\n    def choose_again(self) -> None: ...\n"
     )
 
@@ -91,7 +91,7 @@ def _modules(front_end: str) -> Iterator[tuple[str, str]]:
     for name, memory in MEMORIES.items():
         yield f"memory/{name}", _part(front_end, memory, "Memory", f"The memory `{name}`.")
     bases = {route: f"bucketed.{kind.__name__}" for route, kind in COMMUNICATORS.items()}
-    for route, base in {**bases, "auto": "auto.Auto", "off": "off.Off"}.items():
+    for route, base in {**bases, "auto": "auto.Auto", "off": "off.Off", "updates": "updates.Updates"}.items():
         definition = f"class {base.partition('.')[2]}(Communicator, {base}): ...{_conflicts(front_end)}\n"
         yield f"communicator/{MODULE_OF.get(route, route)}", definition
     call = _definition(FrontEnd.grace_from_params, "grace_from_params").replace("self, ", "")

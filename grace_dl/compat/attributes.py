@@ -8,7 +8,7 @@ import warnings
 from typing import Any, Collection
 
 from grace_dl.methods.catalogue import CODECS, MEMORIES
-from grace_dl.methods.settings import COMMON_KEYS, KEY_OF_ARGUMENT, keys_of, squeeze
+from grace_dl.methods.settings import COMMON_KEYS, KEY_OF_ARGUMENT, UPDATE_KEYS, keys_of, squeeze
 
 _OF_COMPRESSORS = {word for codec in CODECS.values() for pair in keys_of(codec).items() for word in pair}
 _OF_MEMORIES = {word for memory in MEMORIES.values() for word in keys_of(memory)}
@@ -16,7 +16,7 @@ _HOMES = {
     "grace.compressor, if its method has it": _OF_COMPRESSORS,
     "grace.memory, if that memory has it": _OF_MEMORIES,
     "the grace object itself": {*COMMON_KEYS, "compressor", "memory"},
-    "the spec from which the object is built": {"communicator", "among", "layers"},
+    "the spec from which the object is built": {"communicator", "among", "layers", *UPDATE_KEYS},
 }
 _SYNONYMS = {"k": "compress_ratio", "density": "compress_ratio", "levels": "quantum_num", "learning_rate": "lr"}
 

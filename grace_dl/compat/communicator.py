@@ -6,7 +6,21 @@ The examples assume `import torch`, `from grace_dl.dist import grace_from_params
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, TypeVar, Union
+from contextlib import nullcontext
+from typing import (
+    Any,
+    Callable,
+    ClassVar,
+    ContextManager,
+    Iterable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Sequence,
+    Tuple,
+    TypeVar,
+    Union,
+)
 
 from grace_dl.compat import users_calls as calls
 from grace_dl.compat.attributes import warn_if_misplaced
@@ -61,6 +75,8 @@ class Communicator:
     """
 
     framework: ClassVar[Framework]
+    #: Whether it exchanges the optimizer's updates instead of gradients, as a spec with `every` does.
+    exchanges_updates: ClassVar[bool] = False
     compressor: Any
     memory: Any
     seed: int = SETTINGS["seed"].default
@@ -194,6 +210,30 @@ class Communicator:
             {'steps': 1, 'dense_bytes': 4000, 'sent_bytes': 100}
         """
         return self._session.ledger.stats()
+
+    def shared_weights(self) -> ContextManager[None]:
+        """With `every`: a context in which the model holds the weights that all ranks share, to evaluate or export.
+
+        It does not communicate, so one rank may use it alone. Where gradients are exchanged it does nothing.
+
+        Example:
+            >>> with grace_from_params("topk:0.5").shared_weights():
+            ...     pass
+        """
+        return nullcontext()
+
+    def settle(self) -> None:
+        """With `every`, called on all ranks: sends all that is unsent, after which the ranks' weights are identical.
+
+        It costs one dense exchange. Where gradients are exchanged it does nothing.
+
+        Raises:
+            DisagreementError: Another rank is in a round instead, since it takes more steps.
+            TransportError: Another rank does not answer within `timeout`.
+
+        Example:
+            >>> grace_from_params("topk:0.5").settle()
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's residuals and counters.

@@ -14,8 +14,9 @@ from grace_dl.compat.bucketed import COMMUNICATORS, Bucketed
 from grace_dl.compat.builtin import BuiltinCompressor, BuiltinMemory, kept_tensors
 from grace_dl.compat.communicator import Communicator
 from grace_dl.compat.off import Off
-from grace_dl.compat.params import AUTO, OFF, Choice, read_params
+from grace_dl.compat.params import AUTO, OFF, UPDATES, Choice, read_params
 from grace_dl.compat.parts import Compressor, Memory
+from grace_dl.compat.updates import Updates
 from grace_dl.errors import SettingsError
 from grace_dl.framework import Framework
 from grace_dl.methods.catalogue import CODECS, MEMORIES
@@ -39,7 +40,7 @@ def _init_of(method: Any) -> Callable[..., None]:
 
 def calls_of_grace_objects() -> list[Callable[..., Any]]:
     """The functions behind their public methods."""
-    members = [item for kind in (Communicator, Bucketed, Auto, Off) for item in vars(kind).items()]
+    members = [item for kind in (Communicator, Bucketed, Auto, Off, Updates) for item in vars(kind).items()]
     return [member for name, member in members if inspect.isfunction(member) and not name.startswith("_")]
 
 
@@ -101,7 +102,7 @@ class FrontEnd:
                 __doc__=kind.__doc__,
                 _make_parts=staticmethod(self._parts_of_layer),
             )
-            for route, kind in {**COMMUNICATORS, AUTO: Auto, OFF: Off}.items()
+            for route, kind in {**COMMUNICATORS, AUTO: Auto, OFF: Off, UPDATES: Updates}.items()
         }
         self.compressors["powersgd"].compress_rank = _OtherName("rank")
         self.memories["powersgd"].rank = _OtherName("compress_rank")
@@ -152,7 +153,7 @@ class FrontEnd:
         route, settings = choice.communicator
         if route == AUTO:
             raise SettingsError("auto chooses the main method only. Name a method.")
-        for key in settings:
+        for key in [each for each in settings if each != "communicator"]:
             raise SettingsError(f"{key} is a setting of the whole object. Give it beside the main method.")
         return (*self._parts_of(choice), "allreduce" if route == OFF else route)
 

@@ -16,6 +16,7 @@ from grace_dl.methods.settings import (
     HOW_TO_WRITE_NUMBERS,
     KEY_OF_ARGUMENT,
     SETTINGS,
+    UPDATE_KEYS,
     choose,
     keys_of,
     read_setting,
@@ -26,6 +27,10 @@ from grace_dl.methods.text import is_enclosed, items_of, split_at, unquoted
 #: It stands for all three parts.
 AUTO = "auto"
 OFF = "off"
+#: The kind of grace object that `every` makes.
+UPDATES = "updates"
+#: It stands for the method none with these settings. DiLoCo's own momentum of 0.9 is too much for short runs.
+_DILOCO, _OF_DILOCO = "diloco", {"every": 30, "outer_momentum": 0.6}
 _ROLES = ("compressor", "memory", "communicator")
 _OF_OBJECT = (*COMMON_KEYS, "layers")
 _OF_AUTO = (*_OF_OBJECT, "among")
@@ -57,12 +62,14 @@ class _Entry(NamedTuple):
 
 
 def _method_named(word: object, what: str) -> str:
-    builtin = [*CODECS, AUTO, OFF]
+    builtin = [*CODECS, AUTO, OFF, _DILOCO]
     # Looking for entry points reads every installed package's metadata.
     return choose(what, word, builtin if squeeze(word) in map(squeeze, builtin) else [*builtin, *registry.names()])
 
 
 def _entry_of(name: str) -> _Entry:
+    if name == _DILOCO:
+        return _entry_of("none")._replace(keys={"every": "every"})
     codec = CODECS.get("none" if name in (AUTO, OFF) else name)
     if codec:
         return _Entry(keys_of(codec), codec.default_memory, default_communicator(codec))
@@ -72,7 +79,7 @@ def _entry_of(name: str) -> _Entry:
 
 def _own_keys(name: str) -> Sequence[str]:
     """Those of a registered method. They are not ours to read, even where ours have the same names."""
-    return () if name in (*CODECS, AUTO, OFF) else list(_entry_of(name).keys)
+    return () if name in (*CODECS, AUTO, OFF, _DILOCO) else list(_entry_of(name).keys)
 
 
 def _key(word: object, own: Sequence[str] = ()) -> str:
@@ -158,14 +165,31 @@ def _read_string(spec: str) -> dict[str, Any]:
     given = _collect(pairs)
     if name != AUTO:
         memory = MEMORIES[choose("memory", given.setdefault("memory", entry.memory), MEMORIES)]
-        usable = {*_ROLES, *_OF_OBJECT, *entry.keys.values(), *keys_of(memory).values()}
+        usable = {*_ROLES, *_OF_OBJECT, *UPDATE_KEYS, *entry.keys.values(), *keys_of(memory).values()}
         subject = f"{name} with the memory {memory.name}"
     else:
         usable, subject = {"compressor", *_OF_AUTO}, "auto, which chooses the method, memory and communicator,"
+        _refuse_updates_of_auto(given)
     for key in sorted(given.keys() - usable):
         valid = ", ".join(sorted(usable - {"compressor"}))
         raise SettingsError(f"{subject} has no setting {key}. It takes: {valid}.")
     return given
+
+
+def _refuse_updates_of_auto(given: Mapping[str, Any]) -> None:
+    if "every" in given and read_setting("every", given["every"]):
+        raise SettingsError(
+            "every cannot be combined with the method auto, which chooses among methods for gradients. Name a method, "
+            "as in topk:0.01,bits=2,every=auto."
+        )
+
+
+def _update_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty where gradients are exchanged."""
+    found = {key: settings[key] for key in UPDATE_KEYS if settings.get(key)}
+    if found and "every" not in found:
+        raise SettingsError(f"{next(iter(found))} belongs to an exchange of updates. Add every, as in every=1.")
+    return found
 
 
 def _warn_once(topic: str, message: str) -> None:
@@ -185,6 +209,8 @@ def read_params(params: Mapping[str, Any] | str | None) -> Choice:
         raise SettingsError(f"grace_from_params takes a dict, or a string such as 'topk:0.01', not {params!r}.")
     given = _read_string(params) if isinstance(params, str) else _collect(list(params.items()))
     name = _method_named(given.get("compressor", "none"), "compressor")
+    if name == _DILOCO:
+        name, given = "none", {**_OF_DILOCO, **given}
     own = {key: _literal(given[key]) for key in _own_keys(name) if key in given}
     settings = {key: read_setting(key, value) for key, value in given.items() if key in SETTINGS and key not in own}
     if "layers" in given:
@@ -196,7 +222,9 @@ def read_params(params: Mapping[str, Any] | str | None) -> Choice:
         _warn_once("compressor", "The dict has no key 'compressor', so nothing is compressed. Add it.")
     if "among" in given and name != AUTO:
         _warn_once("among", f"among is a setting of {AUTO}, so {name} does not use it. Leave the key out.")
+    of_updates = _update_settings(settings)
     if name == AUTO:
+        _refuse_updates_of_auto(given)
         # A script that fills its dict from a command line passes these whatever the compressor is.
         for role, valid in (("memory", MEMORIES), ("communicator", COMMUNICATOR_NAMES)):
             if choose(role, given.get(role, AUTO), [*valid, AUTO]) != AUTO:
@@ -204,9 +232,9 @@ def read_params(params: Mapping[str, Any] | str | None) -> Choice:
         of_auto = {key: settings.get(key, given[key]) for key in _OF_AUTO if key in given}
         return Choice((AUTO, {}), (AUTO, {}), (AUTO, of_auto))
     entry = _entry_of(name)
-    memory = MEMORIES[choose("memory", given.get("memory", "none"), MEMORIES)]
+    memory = MEMORIES[choose("memory", given.get("memory", entry.memory if of_updates else "none"), MEMORIES)]
     route = choose("communicator", given.get("communicator", entry.communicator), COMMUNICATOR_NAMES)
-    if "memory" not in given and entry.memory != "none":
+    if "memory" not in given and entry.memory != "none" and not of_updates:
         _warn_once(
             name,
             f"{name} loses accuracy without a memory. Add 'memory': {entry.memory!r}, "
@@ -221,7 +249,8 @@ def read_params(params: Mapping[str, Any] | str | None) -> Choice:
         return {name: settings.get(key, SETTINGS[key].default) for name, key in keys.items()}
 
     of_compressor = arguments(CODECS[name]) if name in CODECS else own
-    return Choice((name, of_compressor), (memory.name, arguments(memory)), (route, common))
+    of_object = (UPDATES, {**of_updates, "communicator": route, **common}) if of_updates else (route, common)
+    return Choice((name, of_compressor), (memory.name, arguments(memory)), of_object)
 
 
 def _literal(value: Any) -> Any:

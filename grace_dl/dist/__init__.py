@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any, Mapping, TypeVar, overload
 
 from torch import nn
 
-from grace_dl.dist.registration import attach
 from grace_dl.compat.front_end import FrontEnd
+from grace_dl.dist.registration import attach, uncompiled
+from grace_dl.dist.updates import attach_updates
+from grace_dl.errors import SettingsError
 from grace_dl.torch.tensors import TorchOnUpstreams
 from grace_dl.transports.base import Transport
 from grace_dl.transports.torch_distributed import TorchDistributedTransport
@@ -58,4 +61,42 @@ def register_hook(ddp_model: nn.Module, grace: Any) -> Any:
     return attach(ddp_model, grace_from_params(grace) if is_spec else grace)
 
 
-__all__ = ["Communicator", "Compressor", "Memory", "grace_from_params", "register_hook"]
+def enable(model: nn.Module, spec: Any = None, optimizer: Any = None, group: Any = None) -> GraceObject:
+    """Turns compression on for a model, and returns the grace object. Call it on all ranks.
+
+    Args:
+        model: A DistributedDataParallel model, compiled or not. With `every`, a plain module will do.
+        spec: A string or dict that describes a grace object, or such an object. With None, the environment variable
+            GRACE_DL gives the string. Without that, or with "" or "off", the model is left alone.
+        optimizer: For `every`: the optimizer, or a list of them, in which the last one's steps are counted.
+        group: For `every`: the process group. The default is DDP's own, or else all ranks.
+
+    Raises:
+        SettingsError: The spec cannot be read, or does not go with this model or optimizer.
+
+    Example:
+        >>> from grace_dl.dist import enable
+        >>> model = torch.nn.Linear(100, 10)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> grace = enable(model, "topk:0.01,bits=2,every=1", optimizer)
+        >>> model(torch.ones(100)).sum().backward()
+        >>> optimizer.step()
+        >>> grace.stats()["steps"]
+        1
+    """
+    spec = os.environ.get("GRACE_DL") if spec is None else spec
+    grace: Any = grace_from_params(spec) if not spec or isinstance(spec, (str, Mapping)) else spec
+    if getattr(grace, "exchanges_updates", False):
+        attach_updates(model, grace, optimizer, group)
+    elif not getattr(grace, "is_off", False):
+        own_group = getattr(uncompiled(model), "process_group", None)
+        if own_group is None or group not in (None, own_group):
+            raise SettingsError(
+                "Gradients are exchanged by DistributedDataParallel, on its own process group. Wrap the model in it "
+                "and leave group out, or add every=1 to exchange updates."
+            )
+        attach(model, grace)
+    return grace
+
+
+__all__ = ["Communicator", "Compressor", "Memory", "enable", "grace_from_params", "register_hook"]

@@ -29,7 +29,7 @@ class Communicator(communicator.Communicator):
     def wait_receive(self, handles: Any, ctx: Any) -> Tensor: ...
 
 class GraceObject(Communicator, bucketed.Bucketed):
-    """What a spec builds. Only `auto`, and compression that is off, have these two members."""
+    """What a spec builds. Only `auto`, `every`, and compression that is off have these two members."""
 
     choice: Decision | None
     def choose_again(self) -> None: ...

@@ -28,7 +28,7 @@ def _run(hook: Hook, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tens
     return hook.take(bucket)
 
 
-def _refuse_unserved_modes(model: DistributedDataParallel) -> None:
+def refuse_unserved_modes(model: DistributedDataParallel, what: str) -> None:
     reasons = {
         "DDP's mixed_precision, which takes the model's only hook. Use torch.autocast": (
             getattr(model, "mixed_precision", None) is not None
@@ -45,12 +45,21 @@ def _refuse_unserved_modes(model: DistributedDataParallel) -> None:
     }
     for reason, applies in reasons.items():
         if applies:
-            raise SettingsError(f"register_hook cannot be combined with {reason}, or train without compression.")
+            raise SettingsError(f"{what} cannot be combined with {reason}, or train without compression.")
+
+
+def uncompiled(model: Any) -> Any:
+    while not isinstance(model, DistributedDataParallel) and hasattr(model, "_orig_mod"):
+        model = model._orig_mod
+    return model
 
 
 def attach(model: Any, grace: Any) -> Any:
-    while not isinstance(model, DistributedDataParallel) and hasattr(model, "_orig_mod"):
-        model = model._orig_mod
+    if getattr(grace, "exchanges_updates", False):
+        raise SettingsError(
+            "every needs the optimizer, which register_hook lacks. Call enable(model, spec, optimizer)."
+        )
+    model = uncompiled(model)
     if not isinstance(model, DistributedDataParallel):
         raise SettingsError(
             f"register_hook takes a DistributedDataParallel model, not {type(model).__name__}. Wrap it first."
@@ -61,7 +70,7 @@ def attach(model: Any, grace: Any) -> Any:
         raise SettingsError(f"register_hook takes a grace object, or a string such as 'topk:0.01', not {grace!r}.")
     if any(other is grace and served.module is not model.module for served, other in _served.items()):
         raise SettingsError("This grace object serves another model already. Give each model its own.")
-    _refuse_unserved_modes(model)
+    refuse_unserved_modes(model, "register_hook")
     hook = Hook(model, grace)
     try:
         model.register_comm_hook(hook, _run)

@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 from grace_dl.transports.torch_distributed import time_limit
 
 _by_model_group: weakref.WeakKeyDictionary[Any, SideGroup] = weakref.WeakKeyDictionary()
+_for_updates: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _numbers = itertools.count()
 
 
@@ -25,7 +26,7 @@ class SideGroup:
     """
 
     def __init__(self, model_group: Any, device: torch.device) -> None:
-        self.group = _duplicate(model_group, device) or model_group
+        self.group = _duplicate(model_group, device, "grace_dl") or model_group
         self.is_exclusive = self.group is not model_group
         #: Ranks that share two groups have made them in the same order, and must wait on them in that order.
         self.number = next(_numbers)
@@ -55,7 +56,14 @@ def side_group_of(model_group: Any, device: torch.device) -> SideGroup:
     return _by_model_group[model_group]
 
 
-def _duplicate(group: Any, device: torch.device) -> Any:
+def group_for_updates(model_group: Any, device: torch.device) -> Any:
+    """A further one, on which a thread can start a round of updates. The model's own, where none can be made."""
+    if model_group not in _for_updates:
+        _for_updates[model_group] = _duplicate(model_group, device, "grace_dl updates")
+    return _for_updates[model_group] or model_group
+
+
+def _duplicate(group: Any, device: torch.device, label: str) -> Any:
     """None where that would take ranks from outside the group."""
     ranks = [dist.get_global_rank(group, rank) for rank in range(group.size())]
     backend, world = dist.get_backend(group), dist.group.WORLD
@@ -65,7 +73,7 @@ def _duplicate(group: Any, device: torch.device) -> Any:
     if backend == "mpi" or getattr(world, "bound_device_id", None):
         return None
     # new_group needs all ranks of the job, or members that have each made the same number of groups.
-    store, name = c10d._get_default_store(), f"grace_dl {c10d._pg_names[group]}"
+    store, name = c10d._get_default_store(), f"{label} {c10d._pg_names[group]}"
     make: Any = c10d._new_process_group_helper
     made = make(len(ranks), group.rank(), ranks, backend, store, group_name=name, timeout=timeout)
     duplicate = made[0] if isinstance(made, tuple) else made

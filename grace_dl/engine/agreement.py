@@ -60,11 +60,16 @@ class Check:
         """Running out of `seconds` is no failure."""
         return self._task.can_advance(seconds) and self.passed(timeout)
 
-    def require(self, timeout: float) -> None:
-        if not self.passed(timeout):
-            what = "finding out how the ranks differ"
-            descriptions = gather_values(self._channel, f"{self._name}.details", self._description, what, timeout)
+    def require(self, timeout: float) -> list[Any]:
+        """Raises if the ranks differ in more than their descriptions' "note". Returns the notes, or one for all."""
+        if self.passed(timeout):
+            return [self._description.get("note")]
+        what = "finding out how the ranks differ"
+        descriptions = gather_values(self._channel, f"{self._name}.details", self._description, what, timeout)
+        notes = [each.pop("note") for each in descriptions if isinstance(each, dict) and "note" in each]
+        if len(notes) < len(descriptions) or any(each != descriptions[0] for each in descriptions):
             raise DisagreementError(explain(descriptions))
+        return notes
 
 
 def complain(channel: Channel, name: str, specs: Sequence[Spec], complaint: GraceError, timeout: float) -> None:

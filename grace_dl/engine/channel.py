@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import signal
 import sys
+import threading
 import time
 from typing import Any, Generator, List, Sequence
 from weakref import WeakKeyDictionary
@@ -33,6 +34,17 @@ _LEAST_SECONDS_TO_EXIT, _MOST_SECONDS_TO_EXIT = 10, 60
 _given_up: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
+def _is_done_by(pending: Pending, deadline: float) -> bool:
+    """A wait in the background ends soon after the script does, or the process could not exit."""
+    main = threading.main_thread()
+    while threading.current_thread() is not main and deadline - time.monotonic() > _LEAST_SECONDS_TO_EXIT:
+        if pending.wait(1):
+            return True
+        if not main.is_alive():
+            deadline = time.monotonic() + _LEAST_SECONDS_TO_EXIT
+    return pending.wait(max(deadline - time.monotonic(), 0))
+
+
 class Task:
     """Work that stops at collectives. It runs up to the first as it is made."""
 
@@ -55,7 +67,7 @@ class Task:
         """Waits for its collectives, and runs up to the next ones."""
         deadline = time.monotonic() + timeout
         try:
-            if not all(pending.wait(max(deadline - time.monotonic(), 0)) for pending in self._pending):
+            if not all(_is_done_by(pending, deadline) for pending in self._pending):
                 raise TransportError(
                     f"No answer from the other ranks within {timeout:g} s, in {self._what}. One of them has stopped, "
                     "or makes other calls than this one. If it is only slow, raise the `timeout` setting."
@@ -140,6 +152,13 @@ class Channel:
             return (yield from self._gather_varying(name, request.pieces, route))
         (rows,) = yield [self._carrier(request.rows).alltoall(f"{name}.trade", self._counted(request.rows.ravel()))]
         return rows.reshape(request.rows.shape)
+
+    def broadcast(self, name: str, words: Array, root: int) -> Steps:
+        """Gives the root's int32 words. All ranks pass as many."""
+        if not self.transport.has_broadcast:
+            return (yield from self._gather(name, words, "allgather"))[root]
+        (arrived,) = yield [self.transport.broadcast(f"{name}.from{root}", words, root)]
+        return arrived
 
     def _counted(self, buffer: Array) -> Array:
         self._ledger.sent_bytes += buffer.nbytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Hashable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Iterable, NamedTuple, Sequence
 
 from grace_dl.engine.agreement import describe_tensors, digest_of
 from grace_dl.engine.policy import Policy
@@ -44,7 +44,16 @@ class Bucket(NamedTuple):
 class Plan:
     """It lasts as long as its `inputs` do, and so do the buffers of its schemes."""
 
-    def __init__(self, specs: Sequence[Spec], policy: Policy, device: Device, rank: int, world: int) -> None:
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        policy: Policy,
+        device: Device,
+        rank: int,
+        world: int,
+        make_scheme: Callable[[Method, Sequence[Spec], int, int], Scheme] | None = None,
+    ) -> None:
+        self._make_scheme = make_scheme or _gradients_scheme
         self.inputs, self.device = (policy, device, rank, world), device
         self.specs = [spec._replace(device=device) for spec in specs]
         self.names = [spec.name for spec in specs]
@@ -95,7 +104,7 @@ class Plan:
         sections = []
         for indices in by_layer.values():
             method, specs = self.methods[indices[0]], [self.specs[index] for index in indices]
-            scheme = method.users_scheme or _builtin_scheme(method, specs, rank, world)
+            scheme = self._make_scheme(method, specs, rank, world)
             scheme = Replayed(scheme) if scheme.is_steady and self.device is not HOST else scheme
             sections.append(Section(method, indices, specs, spans_of(specs), scheme))
         return Bucket(members, sections, SharedRounds(self.device))
@@ -120,7 +129,9 @@ def is_summed_alone(method: Method, spec: Spec) -> bool:
     return is_plain_float32 and spec.size >= _SUMMED_ALONE
 
 
-def _builtin_scheme(method: Method, specs: Sequence[Spec], rank: int, world: int) -> Scheme:
+def _gradients_scheme(method: Method, specs: Sequence[Spec], rank: int, world: int) -> Scheme:
+    if method.users_scheme:
+        return method.users_scheme
     codec, feedback = method.codec, method.feedback
     assert codec and feedback
     if method.dense_type is not None:

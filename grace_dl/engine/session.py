@@ -311,7 +311,7 @@ class Session:
             raise
         # Of unregistered tensors, all have been seen once a name comes round again.
         if not own_check or first.name in self._unregistered:
-            self._warn_of_idle_rules(policy)
+            self.warn_of_idle_rules(policy)
             ledger.unclaimed.warn_of_a_new_name()
         if policy.warmup_steps:
             policy = policy.at_step(max(ledger.steps[spec.name] for spec in group.specs))
@@ -319,7 +319,7 @@ class Session:
         self.steps.append(group.step)
         return group.step
 
-    def _warn_of_idle_rules(self, policy: Policy) -> None:
+    def warn_of_idle_rules(self, policy: Policy) -> None:
         rules, shapes = policy.selectors, self.ledger.shapes
         if rules != self._checked_rules:
             self._checked_rules = rules

@@ -34,6 +34,8 @@ class Batch(NamedTuple):
     offsets: np.ndarray = ALONE
     #: For a codec that `takes_feed`: the last arguments of its first kernel, if compensating is left to that.
     feed: tuple[Any, ...] = ()
+    #: For a codec that `takes_drift`: the shared weights. It encodes the values minus these, and sets the peaks.
+    shared: Sequence[np.ndarray] = ()
 
     @property
     def kernels(self) -> Any:
@@ -86,6 +88,8 @@ class Codec(Configured, ABC):
     votes: ClassVar[bool] = False
     #: `encode` hands the batch's `feed` to the first kernel that reads the values or their peaks.
     takes_feed: ClassVar[bool] = False
+    #: On the CPU, `encode` can subtract the batch's `shared` weights on its way.
+    takes_drift: ClassVar[bool] = False
     #: `decode` adds up all the payloads at the batch's `offsets`, in one pass over the result.
     decodes_together: ClassVar[bool] = False
     #: The kinds of state that it keeps itself.

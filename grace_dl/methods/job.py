@@ -78,6 +78,8 @@ class Job:
     #: For parts that users wrote: the framework's own tensors, and the `StateStore` that holds the parts.
     originals: Sequence[Any] = ()
     store: Any = None
+    #: Where the sources and targets are weights: the `Rule` of the outer step.
+    rule: Any = None
     map: Callable[..., Iterable[Any]] = map
     #: Bounds on each tensor's values, where a memory has agreed on some.
     limits: list[Any] = field(default_factory=list)

@@ -77,6 +77,10 @@ def _error_bound(value: Any) -> float:
     return 2.0**-10 if _number(value) == 2e-10 else _number(value)
 
 
+def _interval(value: Any) -> int | str:
+    return "auto" if squeeze(value) == "auto" else whole_number(value)
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     read: Callable[[Any], Any]
@@ -89,7 +93,7 @@ def _count(low: int, high: int, default: int | None) -> Setting:
     return Setting(whole_number, lambda value: low <= value <= high, f"a whole number from {low} to {high}", default)
 
 
-def _positive(default: float) -> Setting:
+def _positive(default: float | None) -> Setting:
     return Setting(_number, lambda value: 1 / _LARGEST < value < _LARGEST, "a number above 0", default)
 
 
@@ -117,11 +121,19 @@ SETTINGS = {
     "warmup_steps": _count(0, 2**62, 0),
     "timeout": _positive(1800.0),
     "bucket_mb": _positive(16.0),
+    "every": Setting(
+        _interval, lambda value: value == "auto" or 0 < value < 2**62, "a whole number from 1 up, or auto"
+    ),
+    "outer_lr": _positive(None),
+    "outer_momentum": dataclasses.replace(_MOMENTUM, default=None),
+    "overlap": Setting(_truth, lambda _: True, "true or false", False),
 }
 #: Constructor arguments that GRACE names otherwise than their key.
 KEY_OF_ARGUMENT = {"rank": "compress_rank"}
 #: The keys that go with every method.
 COMMON_KEYS = ("world_size", "skip", "warmup_steps", "seed", "timeout", "bucket_mb")
+#: Those of an exchange of updates.
+UPDATE_KEYS = ("every", "outer_lr", "outer_momentum", "overlap")
 
 
 def keys_of(method: Any) -> dict[str, str]:

@@ -43,6 +43,8 @@ class Entries(SparseCodec):
 
 @dataclass(frozen=True)
 class Largest(Entries):
+    takes_drift = True
+
     compress_ratio: float
 
     def lengths(self, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
@@ -50,6 +52,9 @@ class Largest(Entries):
 
     def encode(self, batch: Batch, fields: Fields) -> None:
         values, positions = fields
+        if batch.shared:
+            batch.kernels.select_largest_drift(batch.values, batch.shared, positions, values, batch.peaks)
+            return
         batch.kernels.select_largest(batch.values, positions, *batch.feed)
         batch.kernels.take(batch.values, positions, values)
 

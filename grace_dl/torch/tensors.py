@@ -57,6 +57,7 @@ def _explain(tensor: torch.Tensor) -> None:
 
 class TorchTensors(Framework):
     name = "torch"
+    exchanges_updates = True
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -130,6 +131,11 @@ class TorchTensors(Framework):
 
     def threads(self) -> int:
         return torch.get_num_threads()
+
+    def follow(self, exchange: Any, optimizer: Any, named_parameters: Any) -> None:
+        from grace_dl.torch.updates import TorchModel
+
+        TorchModel(self, exchange, [optimizer], named_parameters).attach()
 
 
 class TorchOnUpstreams(TorchTensors):

@@ -3,7 +3,7 @@ import ast
 from support.launch import ROOT
 
 FRONT_ENDS = {"torch", "dist", "tensorflow", "mxnet"}
-BELOW_FRONT_ENDS = {"kernels", "transports", "methods", "framework", "state", "engine", "compat", "auto"}
+BELOW_FRONT_ENDS = {"kernels", "transports", "methods", "framework", "state", "engine", "updates", "compat", "auto"}
 ALLOWED = {
     "upstream": set(),
     "kernels": set(),
@@ -11,6 +11,7 @@ ALLOWED = {
     "methods": {"kernels"},
     "state": {"kernels", "transports", "methods", "framework"},
     "engine": {"kernels", "transports", "methods", "framework", "state"},
+    "updates": {"kernels", "transports", "methods", "framework", "state", "engine"},
     "auto": BELOW_FRONT_ENDS,
     "compat": BELOW_FRONT_ENDS,
     **dict.fromkeys(FRONT_ENDS, {*BELOW_FRONT_ENDS, "versions"}),

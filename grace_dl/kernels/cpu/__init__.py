@@ -20,6 +20,7 @@ from grace_dl.kernels.cpu.levels import (
 )
 from grace_dl.kernels.cpu.low_rank import expand, normalise, orthogonalise, project_columns, project_rows
 from grace_dl.kernels.cpu.narrow_entries import pack_entries, unpack_entries
+from grace_dl.kernels.cpu.outer import add_momentum, outer_step, outer_step_at, subtract
 from grace_dl.kernels.cpu.powers import decode_powers, round_to_powers
 from grace_dl.kernels.cpu.scratch import scratch
 from grace_dl.kernels.cpu.signs import decode_signs, majority, pack_signs, side_means, subtract_signs
@@ -30,11 +31,13 @@ from grace_dl.kernels.cpu.sparse import (
     scatter_rising,
     select_at_least,
     select_largest,
+    select_largest_drift,
     select_side,
     take,
 )
 
 __all__ = [
+    "add_momentum",
     "add_scaled",
     "bin_by_quantiles",
     "bin_by_table",
@@ -55,6 +58,8 @@ __all__ = [
     "narrow",
     "normalise",
     "orthogonalise",
+    "outer_step",
+    "outer_step_at",
     "pack_entries",
     "pack_signs",
     "project_columns",
@@ -67,10 +72,12 @@ __all__ = [
     "scratch",
     "select_at_least",
     "select_largest",
+    "select_largest_drift",
     "select_side",
     "share",
     "side_means",
     "square_norm",
+    "subtract",
     "subtract_signs",
     "take",
     "unpack_entries",

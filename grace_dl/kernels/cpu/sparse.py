@@ -13,6 +13,7 @@ from grace_dl.kernels.cpu.counter_random import below, one_of_each_stretch
 from grace_dl.kernels.cpu.floats import fed, note_peak, sizes_of
 from grace_dl.kernels.cpu.jit import (
     BLOCK,
+    LARGEST,
     MAGNITUDE_BITS,
     NOTHING,
     SIGN_BIT,
@@ -24,6 +25,7 @@ from grace_dl.kernels.cpu.jit import (
     inline,
     int64,
     kernel,
+    magnitude_bits,
     saturate,
 )
 from grace_dl.kernels.cpu.lanes import LANES, as_bits, cast, lane_numbers, largest_of, splat, sum_of, where, word_of
@@ -41,6 +43,7 @@ from grace_dl.kernels.cpu.memory import (
     whole,
     window,
 )
+from grace_dl.kernels.cpu.outer import subtract
 from grace_dl.kernels.cpu.scratch import scratch
 
 _LARGEST_SAMPLE = 16384
@@ -129,14 +132,19 @@ def _estimate_cut(values: Array, feed: Any, side: int, ratio: float, starts: Arr
 
 
 @helper
-def _collect(values: Array, peak: Array, feed: Any, side: int, cut: int, positions: Array) -> tuple[int, int]:
-    """The positions whose key is above the cut, in order. Returns how many, and how many values are on the side."""
+def _collect(
+    values: Array, peak: Array, feed: Any, side: int, cut: int, positions: Array, minus: Array
+) -> tuple[int, int]:
+    """The positions whose key is above the cut, in order. Returns how many, and how many values are on the side.
+
+    Unless `minus` is empty, it looks at `values - minus`, and writes neither.
+    """
     places, masks = stack_block(np.uint8), stack_block(np.uint32)
     count, members, largest = int64(0), int64(0), splat(np.int32(0))
     for page in range(0, len(values), _PAGE):
         end = min(page + _PAGE, len(values))
         for start in range(page, end, LANES):
-            some = fed(values, start, feed)
+            some = read(values, start) - read(minus, start) if len(minus) else fed(values, start, feed)
             keys = sizes_of(some)
             largest = max(largest, keys)
             if side:
@@ -210,7 +218,8 @@ def _select(
     """Chooses the largest keys; of equals, the lowest positions. Without a side, as many as `chosen` has room for."""
     feed = gradient, beta, gamma
     cut = _estimate_cut(values, feed, side, ratio if side else len(chosen) / len(values), positions, keys)
-    count, members = _collect(values, peak, feed, side, cut, positions)
+    empty = window(peak, 0, 0)
+    count, members = _collect(values, peak, feed, side, cut, positions, empty)
     k = max(min(members, 1), int(members * ratio)) if side else len(chosen)
     if count < k:
         tied = _find_ties(values, side, cut, window(keys, 0, k - count))
@@ -218,7 +227,7 @@ def _select(
         count += tied
     if count < k:
         cut = -1
-        count = _collect(values, window(peak, 0, 0), (window(gradient, 0, 0), beta, gamma), side, cut, positions)[0]
+        count = _collect(values, empty, (window(gradient, 0, 0), beta, gamma), side, cut, positions, empty)[0]
     candidates = window(viewed(keys, np.float32), 0, count)
     _take(values, window(positions, 0, count), candidates)
     _into_keys(candidates, side)
@@ -235,6 +244,35 @@ def _select(
     return k
 
 
+@kernel
+def _select_drift(
+    weights: Array, shared: Array, chosen: Array, out: Array, peak: Array, positions: Array, keys: Array, drifts: Array
+) -> bool:
+    """False if it found too few candidates, or a difference that is not finite."""
+    k, feed = len(chosen), (shared, 1.0, -1.0)
+    cut = _estimate_cut(weights, feed, int64(0), k / len(weights), positions, keys)
+    count = _collect(weights, peak, feed, int64(0), cut, positions, shared)[0]
+    if count < k or not peak[0] <= LARGEST:
+        return False
+    found = window(positions, 0, count)
+    for index in range(count):
+        _look_ahead(weights, found, index)
+        _look_ahead(shared, found, index)
+        drifts[index] = weights[np.uint32(found[index])] - shared[np.uint32(found[index])]
+        keys[index] = magnitude_bits(drifts[index])
+    cut, above = _cut_for(window(keys, 0, count), max(cut - 1, -1), k, k)
+    taken, ties = np.uint64(0), k - above
+    for index in range(count):
+        if taken == k:
+            break
+        chosen[taken], out[taken] = found[index], drifts[index]
+        taken += np.uint64(keys[index] > cut)
+        if keys[index] == cut and ties:
+            ties -= 1
+            taken += np.uint64(1)
+    return True
+
+
 def _workspace(values: Arrays) -> Arrays:
     # Only as much of it is ever touched as there are candidates.
     longest = max(map(len, values))
@@ -244,6 +282,18 @@ def _workspace(values: Arrays) -> Arrays:
 def select_largest(values: Arrays, chosen: Arrays, *feed: Any) -> None:
     """Fills `chosen` with the rising positions of the largest magnitudes; of equals, the lowest positions."""
     _select(values, 0, 0.0, chosen, *_workspace(values), *feed)
+
+
+def select_largest_drift(weights: Arrays, shared: Arrays, chosen: Arrays, out: Arrays, peaks: Arrays) -> None:
+    """`subtract`, `select_largest` and `take` in one pass that only reads. A peak is NaN if `subtract` found faults."""
+    (drifts,) = scratch("drift", [max(map(len, weights))])
+    for index, is_done in enumerate(_select_drift(weights, shared, chosen, out, peaks, *_workspace(weights), drifts)):
+        if not is_done:
+            one, drift = slice(index, index + 1), [drifts[: len(weights[index])]]
+            if subtract(weights[one], shared[one], drift, peaks[one])[0]:
+                peaks[index][0] = math.nan
+            select_largest(drift, chosen[one])
+            take(drift, chosen[one], out[one])
 
 
 @kernel
@@ -272,7 +322,8 @@ def select_at_least(
     gamma: float = 1.0,
 ) -> int:
     """Chooses the magnitudes from the threshold up. Returns how many."""
-    return _collect(values, peak, (gradient, beta, gamma), int64(0), bits_of(threshold) - 1, chosen)[0]
+    feed, cut = (gradient, beta, gamma), bits_of(threshold) - 1
+    return _collect(values, peak, feed, int64(0), cut, chosen, window(peak, 0, 0))[0]
 
 
 @kernel

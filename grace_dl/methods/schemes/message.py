@@ -12,10 +12,10 @@ from typing import Any, Sequence
 import numpy as np
 
 from grace_dl.errors import TransportError
-from grace_dl.kernels.arrays import Array, DeviceArray
+from grace_dl.kernels.arrays import Array, DeviceArray, address_of
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.host import HOST
-from grace_dl.methods.base import Batch, Codec, Fields
+from grace_dl.methods.base import ALONE, Batch, Codec, Fields
 from grace_dl.methods.job import Spec, split
 from grace_dl.methods.rounds import Gather, GatherVarying
 
@@ -79,6 +79,28 @@ class Layout:
         if type(words) is DeviceArray:
             return words.remembered(self, lambda: Message(self, words, self._bounds))
         return Message(self, words, self._bounds)
+
+
+def offsets_of(messages: Sequence[Message]) -> np.ndarray:
+    addresses = np.array([address_of(message.peaks) for message in messages], np.int64)
+    return addresses - addresses[0]
+
+
+class Inbox:
+    """The ranks' latest messages."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._addresses: list[int] = []
+        self.messages: list[Message] = []
+        self.offsets = ALONE
+
+    def open(self, arrived: Sequence[Array], device: Device) -> None:
+        """Messages of fixed size that lie where the last ones did have the same views."""
+        addresses = [each for words in arrived for each in (address_of(words), len(words))]
+        if self._layout.codec.varying or addresses != self._addresses:
+            self.messages = self._layout.open_all(arrived, device)
+            self._addresses, self.offsets = addresses, offsets_of(self.messages)
 
 
 class Draft:

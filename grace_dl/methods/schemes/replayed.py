@@ -20,7 +20,7 @@ class Replayed(Scheme):
     """Records a steady scheme's step once its arrays lie where they did a step before, and replays it while they do."""
 
     def __init__(self, scheme: Scheme) -> None:
-        self._scheme = scheme
+        self.scheme = scheme
         self._last_inputs: Any = None
         self._recording: Any = None
         #: The recorded step's rounds, each with the arrays in which its outcome lay.
@@ -28,15 +28,15 @@ class Replayed(Scheme):
 
     def exchange(self, job: Job) -> Rounds:
         arrays = _borrowed(job)
-        inputs = job.scale, list(map(_whereabouts, arrays))
+        inputs = job.scale, job.rule, list(map(_whereabouts, arrays))
         if inputs != self._last_inputs:
             self._last_inputs, self._recording, self._rounds = inputs, None, []
-            return self._scheme.exchange(job)
+            return self.scheme.exchange(job)
         return self._replay(job) if self._recording else self._record(job, arrays)
 
     def _record(self, job: Job, borrowed: Arrays) -> Rounds:
         gpu: Any = job.device
-        recording, steps, rounds, outcome = gpu.new_recording(), self._scheme.exchange(job), [], None
+        recording, steps, rounds, outcome = gpu.new_recording(), self.scheme.exchange(job), [], None
         while True:
             try:
                 with recording.next_stretch():

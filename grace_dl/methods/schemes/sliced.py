@@ -11,8 +11,8 @@ from grace_dl.methods.base import Batch, Codec, Scheme
 from grace_dl.methods.job import Arrays, Job, Spec, split
 from grace_dl.methods.memories import Feedback
 from grace_dl.methods.rounds import Gather, Rounds, Trade
-from grace_dl.methods.schemes.gathered import compensated, decode_mean, offsets_of
-from grace_dl.methods.schemes.message import Draft, Layout
+from grace_dl.methods.schemes.gathered import compensated, decode_mean
+from grace_dl.methods.schemes.message import Draft, Layout, offsets_of
 
 #: The kind of state that holds what the second compression left out.
 SLICE_RESIDUALS = "slice_residuals"

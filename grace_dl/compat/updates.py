@@ -1,0 +1,164 @@
+"""The grace object of a spec with `every`. It exchanges the optimizer's weight updates, and no gradients."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ContextManager, Iterable, NoReturn, Sequence
+
+from grace_dl.auto.trials import Decision
+from grace_dl.compat.bucketed import Bucketed
+from grace_dl.compat.users_updates import UsersUpdates
+from grace_dl.engine.policy import Policy
+from grace_dl.errors import SettingsError
+from grace_dl.framework import Tensor
+from grace_dl.methods.catalogue import COMMUNICATOR_NAMES, default_communicator
+from grace_dl.methods.job import Spec
+from grace_dl.methods.method import Method
+from grace_dl.methods.settings import choose
+from grace_dl.state.store import StateStore
+from grace_dl.updates.elastic import ElasticUpdates
+from grace_dl.updates.exchange import Exchange
+from grace_dl.updates.rule import Schedule, require_suited
+from grace_dl.updates.schemes import UpdateScheme, builtin_scheme
+
+_WHERE_IT_WORKS = (
+    "every exchanges an optimizer's updates, so it works only through grace_dl.dist.enable(model, spec, optimizer), or "
+    "through the DistributedOptimizer of Horovod 0.28.1 or BytePS for PyTorch and Keras 3"
+)
+
+
+def _scheme_of(method: Method, specs: Sequence[Spec], rank: int, world: int) -> UpdateScheme:
+    return UsersUpdates() if method.users_scheme else builtin_scheme(method, specs)
+
+
+class Updates(Bucketed):
+    """Lets each rank step its own optimizer, and every so many steps exchanges what that has done to the weights.
+
+    Args:
+        compressor: An object with `compress` and `decompress`.
+        memory: A built-in one, which is not used: what is not sent stays in the weights.
+        every: The optimizer's steps between two rounds, or "auto" to follow the link.
+        outer_lr: What the ranks' mean update is multiplied by. The default follows the optimizer and the ranks.
+        outer_momentum: Nesterov momentum on that mean.
+        overlap: Whether training goes on while a round travels. It is then applied one round later.
+        communicator: "allreduce", "allgather" or "broadcast". The default suits the compressor.
+        settings: Those of `Allgather`.
+
+    Raises:
+        SettingsError: A setting is out of range, or the method does not suit updates.
+
+    Example:
+        >>> grace_from_params("topk:0.01,bits=2,every=10").every
+        10
+    """
+
+    exchanges_updates = True
+    every: int | str = 1
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
+    overlap = False
+    _route = "allgather"
+
+    def __init__(
+        self,
+        compressor: Any,
+        memory: Any,
+        world_size: int | None = None,
+        *,
+        every: int | str,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
+        overlap: bool = False,
+        communicator: str | None = None,
+        **settings: Any,
+    ) -> None:
+        if not self.framework.exchanges_updates:
+            raise SettingsError(f"{_WHERE_IT_WORKS}, and not on {self.framework.name}. Leave it out.")
+        for name, value in Schedule(every, outer_lr, outer_momentum, overlap).settings().items():
+            setattr(self, name, value)
+        self.compressor, self.memory = compressor, memory
+        codec = self._read_store().method.codec
+        default = default_communicator(type(codec)) if codec else "allgather"
+        self._route = choose("communicator", communicator or default, COMMUNICATOR_NAMES)
+        super().__init__(compressor, memory, world_size, **settings)
+        self._exchange = Exchange(self._session, self._read_all, self._read_store, _scheme_of)
+
+    @property
+    def route(self) -> str:  # type: ignore[override]
+        return self._route
+
+    @property
+    def keeps_state(self) -> bool:
+        return True
+
+    @property
+    def choice(self) -> Decision | None:
+        """What `every=auto` chose, from the same step on all ranks. Its `spec` is such as "every=4"."""
+        choice = self._exchange.state.choice
+        return Decision(f"every={choice[0]}", *choice[1:]) if choice and self.every == "auto" else None
+
+    def choose_again(self) -> None:
+        """Has `every=auto` measure anew. Call it on all ranks between the same two steps.
+
+        Example:
+            >>> grace_from_params("topk:0.01,every=auto").choose_again()
+        """
+        self._exchange.choose_again()
+
+    def follow(self, optimizer: Any, named_parameters: Any = ()) -> None:
+        """For the patched wrappers: has this object count an optimizer's steps, and exchange its parameters."""
+        self.framework.follow(self._exchange, optimizer, named_parameters)
+
+    def weights_were_replaced(self, tensors: Iterable[Tensor]) -> None:
+        """For the patched broadcasts: the shared weights start anew from these tensors, if they are the model's."""
+        self._exchange.weights_were_replaced(tensors)
+
+    def shared_weights(self) -> ContextManager[None]:
+        return self._exchange.shared_weights()
+
+    def settle(self) -> None:
+        self._exchange.settle()
+
+    def stats(self) -> dict[str, int]:
+        return {**super().stats(), "steps": self._exchange.steps}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._exchange.state_dict()
+
+    def gather_state_dict(self) -> dict[str, Any]:
+        return self._exchange.state_dict(of_all_ranks=True)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._exchange.load_state_dict(state)
+
+    def elastic_memory(self) -> Any:
+        return ElasticUpdates(self._session, self._exchange)
+
+    def _refuse_gradients(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SettingsError(
+            f"{_WHERE_IT_WORKS}. This call exchanges gradients, so leave every out. If it came from such an optimizer, "
+            "the upstream has older patches: run `grace-dl build` again."
+        )
+
+    if not TYPE_CHECKING:
+        step = step_all = send_step = register = start_check = _refuse_gradients
+
+    def _read_store(self) -> StateStore:
+        """The label keeps its checkpoints apart from those of the same method for gradients."""
+        store = super()._read_store()
+        store.method = store.method._replace(memory="'weights' of every")
+        return store
+
+    def _read_policy(self, store: StateStore) -> Policy:
+        for each in store.all():
+            require_suited(each)
+        return super()._read_policy(store)
+
+    def _read_all(self) -> tuple[Policy, StateStore, Schedule]:
+        if self.every is None:
+            raise SettingsError("every cannot be taken off a grace object. Call settle(), and build a new one.")
+        return (*self._read_settings(), Schedule(self.every, self.outer_lr, self.outer_momentum, self.overlap))
+
+
+def exchange_of(grace: Updates) -> Exchange:
+    """For the package's own front ends, tools and tests."""
+    return grace._exchange

@@ -1,0 +1,6 @@
+# Written by scripts/write_stubs.py.
+
+from grace_dl.compat import updates
+from grace_dl.dist._types import Communicator
+
+class Updates(Communicator, updates.Updates): ...

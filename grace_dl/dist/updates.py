@@ -1,0 +1,57 @@
+"""Turns on an exchange of updates for a plain module, or for a DistributedDataParallel that then sends nothing."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from grace_dl.compat.updates import Updates, exchange_of
+from grace_dl.dist.registration import refuse_unserved_modes, uncompiled
+from grace_dl.dist.side_group import group_for_updates
+from grace_dl.errors import SettingsError
+from grace_dl.torch.updates import TorchModel
+from grace_dl.transports.torch_distributed import TorchDistributedTransport
+
+
+def attach_updates(model: nn.Module, grace: Updates, optimizer: Any, group: Any) -> None:
+    optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [] if optimizer is None else [optimizer]
+    if not (optimizers and isinstance(model, nn.Module)):
+        raise SettingsError("every exchanges an optimizer's updates of a module. Call enable(model, spec, optimizer).")
+    if not dist.is_initialized():
+        raise SettingsError("torch.distributed has not been started. Call init_process_group() before enable().")
+    model = uncompiled(model)
+    wrappers = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+    for ddp in wrappers:
+        refuse_unserved_modes(ddp, "every")
+        if getattr(ddp, "_delay_all_reduce_params", None):
+            raise SettingsError("every cannot be combined with delay_all_reduce_named_params, which always averages.")
+    module = model.module if isinstance(model, DistributedDataParallel) else model
+    followed = TorchModel(grace.framework, exchange_of(grace), optimizers, module=module)
+    followed.tensors()
+    group = group or (wrappers[0].process_group if wrappers else dist.group.WORLD)
+    own_group = group_for_updates(group, optimizers[0].param_groups[0]["params"][0].device)
+    grace.bind(TorchDistributedTransport(own_group), framework="torch")
+    followed.may_use_threads, followed.check_wrapper = own_group is not group, partial(_refuse_join, wrappers)
+    followed.attach()
+    for ddp in wrappers:
+        _stay_local(ddp)
+        ddp.register_forward_pre_hook(_stay_local)
+        # A static graph averages its first gradients even under no_sync().
+        ddp._static_graph_delay_allreduce_enqueued = True
+
+
+def _stay_local(ddp: Any, *_: Any) -> None:
+    """As `no_sync()`. Loops that accumulate gradients set these back by hand, hence a hook on each forward pass."""
+    ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
+
+
+def _refuse_join(wrappers: list[Any]) -> None:
+    if any(ddp._join_config.enable for ddp in wrappers):
+        raise SettingsError(
+            "every cannot be combined with DDP's join(), under which a rank that has run out of inputs takes no part "
+            "in rounds. Give all ranks the same number of steps."
+        )

@@ -1,0 +1,1 @@
+"""Exchanges the optimizer's weight updates every few steps, instead of gradients. docs/updates.md states the rule."""

@@ -1,0 +1,75 @@
+"""The outer step's settings, their defaults, and which methods suit it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from grace_dl.errors import SettingsError
+from grace_dl.methods.memories import DgcFeedback, Residual
+from grace_dl.methods.qsgd import QSGD
+from grace_dl.methods.settings import Configured
+from grace_dl.methods.terngrad import TernGrad
+from grace_dl.state.store import StateStore
+
+#: DiLoCo's. Momentum makes the outer step longer by itself.
+_LR_WITH_MOMENTUM = 0.7
+
+
+class Rule(NamedTuple):
+    lr: float
+    momentum: float = 0.0
+    #: For running statistics: with overlap, a correction that comes late could take a variance below zero.
+    keeps_sign: bool = False
+
+
+AVERAGE, AVERAGE_STATISTICS = Rule(1.0), Rule(1.0, keeps_sign=True)
+
+
+@dataclass(frozen=True)
+class Schedule(Configured):
+    """The settings of an exchange of updates, as the script gave them."""
+
+    every: int | str
+    outer_lr: float | None
+    outer_momentum: float | None
+    overlap: bool
+
+    def rule(self, every: int, ranks: int, normalises: bool) -> Rule:
+        momentum = self.outer_momentum or 0.0
+        return Rule(
+            self.outer_lr or (_LR_WITH_MOMENTUM if momentum else default_lr(every, ranks, normalises)), momentum
+        )
+
+
+def default_lr(every: int, ranks: int, normalises: bool) -> float:
+    """What makes the ranks' mean update as long as that of one optimizer on their mean gradient.
+
+    SGD's step is linear in the gradient, so the two are equal. Adam divides by the gradient's size, and the noise in
+    one rank's gradient makes that up to sqrt(ranks) times larger. Above 2 the rule can diverge.
+    """
+    return min(math.sqrt(ranks), 2.0) if normalises else 1.0
+
+
+def require_suited(store: StateStore) -> None:
+    """What is not sent stays in the weights, so a payload must bring them closer to the shared ones."""
+    method = store.method
+    codec, feedback, cure = method.codec, method.feedback, "Use topk or efsignsgd"
+    if (codec and codec.votes) or not getattr(store.compressor, "average", True):
+        reason = "its result is a vote or a sum of its own, and not the ranks' mean update"
+    elif isinstance(codec, TernGrad) or (isinstance(codec, QSGD) and codec.quantum_num**2 <= codec.bucket_size):
+        reason = "its rounding noise can be larger than the update, and would grow from round to round"
+        cure = "Use qsgd with a quantum_num above the square root of its bucket_size, or efsignsgd"
+    elif isinstance(feedback, DgcFeedback):
+        reason = "the dgc memory is a momentum for gradients, and here the optimizer keeps its own"
+    elif not store.has_builtin_memory or (isinstance(feedback, Residual) and feedback.factors != (1, 1)):
+        reason = "what is not sent stays in the weights, so there is no residual for a memory, beta or gamma to act on"
+        cure = "Leave them out"
+    elif method.route == "alltoall":
+        reason = "alltoall compresses the mean a second time, and no rank's weights could keep that error"
+        cure = "Use the communicator 'allgather'"
+    else:
+        return
+    where = f" in layers[{method.layer!r}]" if method.layer else ""
+    raise SettingsError(f"every cannot be combined with {method.compressor}{where}: {reason}. {cure}.")
