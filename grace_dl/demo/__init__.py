@@ -1,4 +1,4 @@
-"""`grace-dl demo`: trains on scikit-learn's digits under `horovodrun`, dense and compressed."""
+"""`grace-dl demo`: trains on scikit-learn's digits with AdamW under `horovodrun`, dense and compressed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from grace_dl.compat.params import read_params
 from grace_dl.local_ranks import positive, require, under_horovodrun
 from grace_dl.table import table
 
-_METHODS = ["none", "fp16", "qsgd:127", "efsignsgd", "topk:0.01", "powersgd:4"]
+_METHODS = ["none", "topk:0.01,bits=2,every=1", "topk:0.03,bits=2,every=10", "powersgd:4", "topk:0.01", "fp16"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     require("sklearn")
     for spec in args.methods:
         read_params(spec)
-    print("Training on two ranks. A method's first use compiles its kernels, which takes a few seconds.", flush=True)
+    print("Training with AdamW on two ranks. A method takes a few seconds to compile at its first use.", flush=True)
     rows = under_horovodrun(2, "grace_dl.demo.worker", {"methods": args.methods, "epochs": args.epochs})
     cells = [
         [
@@ -33,5 +33,6 @@ def run(args: argparse.Namespace) -> int:
         for row in rows
     ]
     print("\n" + table(["method", "test accuracy", "bytes sent by a rank", "times less", "step, ms"], cells))
-    print("\nThe ranks talk over loopback, where bytes cost little. Compression pays on slower links.")
+    print("\nA spec with `every` exchanges the optimizer's updates, and the others exchange gradients.")
+    print("The ranks talk over loopback, where bytes cost little. Compression pays on slower links.")
     return 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from statistics import median
+from statistics import mean
 from typing import Any
 
 import horovod.torch as hvd
@@ -24,8 +24,8 @@ def _train(spec: str, epochs: int, images: torch.Tensor, labels: torch.Tensor) -
     train, test = shuffled[:_TRAINING_IMAGES], shuffled[_TRAINING_IMAGES:]
     model = nn.Sequential(nn.Linear(64, 768), nn.ReLU(), nn.Linear(768, 768), nn.ReLU(), nn.Linear(768, 10))
     grace = grace_from_params(spec)
-    sgd = torch.optim.SGD(model.parameters(), lr=0.001 if grace.is_vote else 0.03, momentum=0.9)
-    optimizer = hvd.DistributedOptimizer(sgd, grace, named_parameters=model.named_parameters())
+    adamw = torch.optim.AdamW(model.parameters(), lr=0.0003 if grace.is_vote else 0.001)
+    optimizer = hvd.DistributedOptimizer(adamw, grace, named_parameters=model.named_parameters())
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     times = []
     for _ in range(epochs):
@@ -35,8 +35,12 @@ def _train(spec: str, epochs: int, images: torch.Tensor, labels: torch.Tensor) -
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
             times.append(1000 * (time.perf_counter() - start))
-    accuracy = (model(images[test]).argmax(1) == labels[test]).float().mean().item()
-    return {"method": spec, "accuracy": accuracy, "step_ms": median(times), **grace.stats()}
+    with grace.shared_weights():
+        accuracy = (model(images[test]).argmax(1) == labels[test]).float().mean().item()
+    # The first epoch compiles kernels. A mean, since with `every` most steps send nothing.
+    figures = {"accuracy": accuracy, "step_ms": mean(times[len(times) // epochs * (epochs > 1) :]), **grace.stats()}
+    grace.settle()
+    return {"method": spec, **figures}
 
 
 def work(methods: list[str], epochs: int) -> list[dict[str, Any]] | None:

@@ -13,7 +13,8 @@ from grace_dl.compat.updates import Updates, exchange_of
 from grace_dl.dist.registration import refuse_unserved_modes, uncompiled
 from grace_dl.dist.side_group import group_for_updates
 from grace_dl.errors import SettingsError
-from grace_dl.torch.updates import TorchModel
+from grace_dl.torch.updates import Follower
+from grace_dl.torch.weights import TorchModel
 from grace_dl.transports.torch_distributed import TorchDistributedTransport
 
 
@@ -30,13 +31,12 @@ def attach_updates(model: nn.Module, grace: Updates, optimizer: Any, group: Any)
         if getattr(ddp, "_delay_all_reduce_params", None):
             raise SettingsError("every cannot be combined with delay_all_reduce_named_params, which always averages.")
     module = model.module if isinstance(model, DistributedDataParallel) else model
-    followed = TorchModel(grace.framework, exchange_of(grace), optimizers, module=module)
-    followed.tensors()
+    followed = TorchModel(grace.framework, optimizers, module=module)
     group = group or (wrappers[0].process_group if wrappers else dist.group.WORLD)
     own_group = group_for_updates(group, optimizers[0].param_groups[0]["params"][0].device)
     grace.bind(TorchDistributedTransport(own_group), framework="torch")
-    followed.may_use_threads, followed.check_wrapper = own_group is not group, partial(_refuse_join, wrappers)
-    followed.attach()
+    followed.may_use_threads = own_group is not group
+    Follower(exchange_of(grace), followed, partial(_refuse_join, wrappers))
     for ddp in wrappers:
         _stay_local(ddp)
         ddp.register_forward_pre_hook(_stay_local)

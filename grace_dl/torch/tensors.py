@@ -133,9 +133,10 @@ class TorchTensors(Framework):
         return torch.get_num_threads()
 
     def follow(self, exchange: Any, optimizer: Any, named_parameters: Any) -> None:
-        from grace_dl.torch.updates import TorchModel
+        from grace_dl.torch.updates import Follower
+        from grace_dl.torch.weights import TorchModel
 
-        TorchModel(self, exchange, [optimizer], named_parameters).attach()
+        Follower(exchange, TorchModel(self, [optimizer], named_parameters))
 
 
 class TorchOnUpstreams(TorchTensors):

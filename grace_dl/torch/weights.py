@@ -1,0 +1,151 @@
+"""A PyTorch model's tensors, as an exchange of updates sees them."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import Any, Callable, Iterable, Sequence
+
+import torch
+from torch import nn
+
+from grace_dl.errors import SettingsError
+from grace_dl.framework import Framework
+from grace_dl.kernels.arrays import Array
+from grace_dl.updates.model import Model, Tensors
+
+#: The settings by which Adam, RMSprop, Adagrad, Adafactor, Lion, Muon and their kin are known.
+_OF_NORMALISING_OPTIMIZERS = {"eps", "betas"}
+_STATISTICS = ("running_mean", "running_var")
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class _LoadHook:
+    """Says which of a module's own tensors `load_state_dict` is about to replace."""
+
+    def __init__(self, model: TorchModel, module: nn.Module) -> None:
+        self._model, self._module = model, module
+
+    def __call__(self, state_dict: Any, prefix: str, *_: Any) -> None:
+        own: dict[str, Any] = {**self._module._parameters, **self._module._buffers}
+        loaded = {key: state_dict[prefix + key] for key in own if prefix + key in state_dict}
+        for key in _STATISTICS:
+            # These are read at once, and load_state_dict has not written them yet.
+            if own.get(key) is not None and getattr(loaded.get(key), "shape", None) == own[key].shape:
+                own[key].detach().copy_(loaded[key])
+        self._model.on_load([own[key] for key in loaded])
+
+    def __reduce__(self) -> Any:
+        """A copy or a pickle of the model gets a function that does nothing, and that loads without this package."""
+        return getattr, ("", "format")
+
+
+class TorchModel(Model):
+    """With no `module`, it has the optimizers' parameters, and finds the modules that hold them."""
+
+    def __init__(
+        self,
+        framework: Framework,
+        optimizers: Sequence[Any],
+        named_parameters: Iterable[tuple[str, torch.Tensor]] = (),
+        module: nn.Module | None = None,
+    ) -> None:
+        for optimizer in optimizers:
+            _require_hooks(optimizer)
+        self._framework, self.optimizers, self._module = framework, list(optimizers), module
+        self._names = {id(tensor): name for name, tensor in reversed(list(named_parameters))}
+        self.normalises = all(_OF_NORMALISING_OPTIMIZERS & set(each.defaults) for each in optimizers)
+        self.on_load: Callable[[list[torch.Tensor]], None] = lambda tensors: None
+        self.parameters: list[torch.Tensor] = []
+        self._complex: list[torch.Tensor] = []
+        self._buffers: list[tuple[dict[str, Any], str]] = []
+        self._owners: list[tuple[str, nn.Module]] = []
+        self._load_hooks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._signature: Any = None
+        self.tensors()
+
+    def remove_hooks(self) -> None:
+        for handle in self._load_hooks.values():
+            handle.remove()
+
+    def tensors(self) -> Tensors:
+        if self._read_signature() != self._signature:
+            self._tensors = self._find_tensors()
+            self._signature = self._read_signature()
+        return self._tensors
+
+    def _read_signature(self) -> Any:
+        counts = [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
+        # Moving a model replaces its buffers, and leaves our real views of complex parameters behind.
+        places = [id(table.get(key)) for table, key in self._buffers] + [each.data_ptr() for each in self._complex]
+        return counts, [each.requires_grad for each in self.parameters], places
+
+    def _find_tensors(self) -> Tensors:
+        own = self._module.named_parameters() if self._module is not None else ()
+        named: dict[int, tuple[str, torch.Tensor]] = {id(tensor): (name, tensor) for name, tensor in own}
+        for index, tensor in enumerate(each for optimizer in self.optimizers for each in parameters_of(optimizer)):
+            named.setdefault(id(tensor), (self._names.get(id(tensor), f"optimizer.{index}"), tensor))
+        found = Tensors({}, {}, {})
+        for name, tensor in named.values():
+            _require_whole(name, tensor)
+            real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+            (found.parameters if tensor.requires_grad else found.others)[name] = real
+        if self._module is not None:
+            self._owners = list(self._module.named_modules())
+        elif list(named) != list(map(id, self.parameters)):
+            self._owners = _modules_holding(named)
+        self.parameters, self._buffers, seen = [tensor for _, tensor in named.values()], [], set(named)
+        self._complex = [each for each in self.parameters if each.is_complex()]
+        for prefix, module in self._owners:
+            if module not in self._load_hooks:
+                self._load_hooks[module] = module._register_load_state_dict_pre_hook(_LoadHook(self, module))
+            for key, buffer in module._buffers.items():
+                is_saved = key not in module._non_persistent_buffers_set
+                if buffer is not None and is_saved and id(buffer) not in seen and buffer.layout is torch.strided:
+                    seen.add(id(buffer))
+                    self._buffers.append((module._buffers, key))
+                    is_statistic = key in _STATISTICS and buffer.is_floating_point()
+                    (found.statistics if is_statistic else found.others)[f"{prefix}.{key}".lstrip(".")] = buffer
+        return found
+
+    def names_of(self, tensors: Iterable[Any]) -> list[str]:
+        addresses = {each.data_ptr() for each in tensors if isinstance(each, torch.Tensor) and not each.is_sparse}
+        groups = self._tensors if addresses else ()
+        return [name for group in groups for name, tensor in group.items() if tensor.data_ptr() in addresses]
+
+    def read(self, tensor: torch.Tensor, on_host: bool) -> Array:
+        return self._framework.to_array(tensor) if on_host else self._framework.locate(tensor)
+
+    def commit(self, array: Array, tensor: torch.Tensor) -> None:
+        self._framework.write_back(array, tensor)
+
+
+def _modules_holding(named: dict[int, tuple[str, torch.Tensor]]) -> list[tuple[str, nn.Module]]:
+    """DistributedOptimizer is given no model, and a parameter does not know its module. So this asks the collector."""
+    found = []
+    for module in gc.get_objects():
+        if issubclass(type(module), nn.Module):
+            names = [named[id(each)][0] for each in vars(module).get("_parameters", {}).values() if id(each) in named]
+            if names:
+                found.append((names[0] if names[0].startswith("optimizer.") else names[0].rpartition(".")[0], module))
+    return sorted(found, key=lambda pair: pair[0])
+
+
+def _require_hooks(optimizer: Any) -> None:
+    kind = type(optimizer).__name__
+    if not hasattr(torch.optim.Optimizer, "register_step_pre_hook"):
+        raise SettingsError(f"every needs torch 2.0 or later, and this is {torch.__version__}. Leave it out.")
+    if kind in ("ZeroRedundancyOptimizer", "PostLocalSGDOptimizer"):
+        raise SettingsError(f"every cannot be combined with {kind}, which exchanges weights itself. Use a plain one.")
+    if not hasattr(optimizer, "_optimizer_step_pre_hooks") or "param_groups" not in vars(optimizer):
+        raise SettingsError(f"every follows a torch optimizer, and {kind} is none. If it wraps one, pass that.")
+
+
+def _require_whole(name: str, tensor: torch.Tensor) -> None:
+    if isinstance(tensor, nn.parameter.UninitializedParameter):
+        raise SettingsError(f"{name!r} has no shape yet. Run one forward pass before compression is turned on.")
+    if type(tensor).__name__ in ("DTensor", "FlatParameter"):
+        raise SettingsError(f"every needs whole parameters on each rank, but {name!r} is sharded.")
