@@ -15,13 +15,17 @@ from grace_dl.errors import SettingsError
 _locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
 
 
-def on_host(grace: Any, exchange: Callable[[Sequence[Any]], list[Any]], tensors: Sequence[Any]) -> list[Any]:
-    """Tensors like `tensors`, which `exchange` makes from their eager values each time that the graph runs."""
+def _refuse_xla() -> None:
     if GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
         raise SettingsError(
             "A grace object cannot run under XLA. Pass jit_compile=False to model.compile(), or to the tf.function "
             "that exchanges the gradients. A function that only computes them may stay compiled."
         )
+
+
+def on_host(grace: Any, exchange: Callable[[Sequence[Any]], list[Any]], tensors: Sequence[Any]) -> list[Any]:
+    """Tensors like `tensors`, which `exchange` makes from their eager values each time that the graph runs."""
+    _refuse_xla()
     lock = _locks.setdefault(grace, threading.Lock())
 
     def call(*values: Any) -> list[Any]:
@@ -43,3 +47,20 @@ def on_host_in_turn(grace: Any, exchange: Callable[[Sequence[Any]], list[Any]], 
     with tf.control_dependencies(last):
         last[:] = on_host(grace, exchange, [tensor])
     return last[0]
+
+
+def between_uses(call: Callable[[], None], variables: Sequence[Any]) -> None:
+    """Runs `call`, which may read and assign `variables`, after their earlier uses and before their later ones."""
+    if tf.executing_eagerly():
+        call()
+        return
+    _refuse_xla()
+
+    def fence() -> list[Any]:
+        # A tf.function orders this op as a write to the variable, but it touches no value.
+        return [tf.raw_ops.VarIsInitializedOp(resource=variable.handle) for variable in variables]
+
+    with tf.control_dependencies(fence()), tf.device("/CPU:0"):
+        called = tf.numpy_function(call, [], [], name="grace")
+    with tf.control_dependencies([called]):
+        fence()

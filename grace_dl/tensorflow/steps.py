@@ -47,6 +47,9 @@ class TensorFlowSteps(_Checkpointed):
     @_as_written
     def step(self, tensor: Any, name: str | None = None) -> Any:
         """The ranks' mean, eagerly or in a graph. Waits for them, so all must call it in the same order."""
+        if self.exchanges_updates:
+            # It refuses, and should do so while the graph is built.
+            return super().step(tensor, name or "")
         tensor = tf.convert_to_tensor(tensor)
         if tf.executing_eagerly():
             if name is None and self.keeps_state:
@@ -61,6 +64,8 @@ class TensorFlowSteps(_Checkpointed):
     @_as_written
     def step_all(self, named_tensors: NamedTensors) -> list[Any]:
         """`step` for many tensors at once. In a graph they share one host callback."""
+        if self.exchanges_updates:
+            return super().step_all(named_tensors)
         named = [(name, tf.convert_to_tensor(tensor)) for name, tensor in inputs.pairs_of(named_tensors)]
         if named and not tf.executing_eagerly():
             names, tensors = zip(*named)
@@ -80,6 +85,13 @@ class TensorFlowSteps(_Checkpointed):
             raise GraceError(f"{type(self).__name__} must define send_receive(tensors, ctx).")
         self._name_in_hand = name
         return self.send_receive(tensors, ctx)
+
+    @_as_written
+    def weights_were_replaced(self, tensors: Sequence[Any]) -> None:
+        """For the patched broadcasts. One in a `tf.function` replaces the weights each time that it runs."""
+        if self.exchanges_updates and executing_eagerly_outside_functions():
+            tell = super().weights_were_replaced  # type: ignore[misc]
+            callback.between_uses(lambda: tell(tensors), tensors)
 
     def use_scaler(self, scaler: Any) -> None:
         """Takes a Keras LossScaleOptimizer too, for a tape that is given scaled gradients."""
@@ -103,7 +115,7 @@ class TensorFlowSteps(_Checkpointed):
             warnings.warn(f"The checkpoint's grace state is from {other}, so it is skipped.", stacklevel=2)
             return
         self.load_state_dict(state)
-        if not self._session.is_synced:
+        if not (self._session.is_synced or self.exchanges_updates):
             self._for_other_ranks = state_for(state, _NO_RANK, state["world_size"])
 
     def keras_state(self) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from grace_dl.errors import GraceError
+from grace_dl.errors import GraceError, SettingsError
 from grace_dl.framework import Framework
 from grace_dl.kernels.dtypes import BFLOAT16, named
 from grace_dl.tensorflow import buffers
@@ -21,6 +21,7 @@ _DLPACK = getattr(tf.experimental, "dlpack", None) if hasattr(np.ndarray, "__dlp
 
 class TensorFlowTensors(Framework):
     name = "tensorflow"
+    exchanges_updates = True
 
     def is_tensor(self, value: object) -> bool:
         return tf.is_tensor(value)
@@ -61,6 +62,13 @@ class TensorFlowTensors(Framework):
     def threads(self) -> int:
         chosen = tf.config.threading.get_intra_op_parallelism_threads()
         return chosen or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0) or os.cpu_count() or 1
+
+    def follow(self, exchange: Any, optimizer: Any, named_parameters: Any) -> None:
+        if not hasattr(optimizer, "_local_step"):
+            raise SettingsError("In TensorFlow, every needs a Keras 3 optimizer from DistributedOptimizer.")
+        from grace_dl.tensorflow import updates
+
+        updates.follow(self, exchange, optimizer)
 
     def check_upstream(self) -> None:
         upstreams.check_patched(self.name)

@@ -112,6 +112,7 @@ def refusals():
         "compression": lambda: hvd.DistributedOptimizer(sgd, grace, compression=hvd.Compression.fp16),
         "Build the object once": lambda: hvd.allreduce(tf.zeros(3), SPEC),
         "majority vote": lambda: hvd.allreduce(tf.zeros(3), grace_from_params("signsgd"), average=False),
+        "every": lambda: minimized(SPEC + ",every=2"),
     }.items():
         try:
             messages[named] = attempt()

@@ -60,8 +60,8 @@ def test_stock_and_grace_calls_agree(job):
 
 
 def test_what_cannot_work_is_refused_by_name(job):
-    compression, alltoall = job["refusals"][0]
-    assert "compression" in compression and "alltoall" in alltoall
+    compression, alltoall, every = job["refusals"][0]
+    assert "compression" in compression and "alltoall" in alltoall and "every" in every
 
 
 def test_the_ddp_front_end_names_the_torch_that_it_needs():

@@ -40,7 +40,11 @@ def calls():
 
 def refusals():
     messages = []
-    for options in [dict(grace="none", compression=hvd.Compression.fp16), dict(grace="qsgd,communicator=alltoall")]:
+    for options in [
+        dict(grace="none", compression=hvd.Compression.fp16),
+        dict(grace="qsgd,communicator=alltoall"),
+        dict(grace="topk:0.25,every=2"),
+    ]:
         try:
             model = torch.nn.Linear(6, 6)
             scenarios.train(JOB, model, hvd.DistributedOptimizer(scenarios.sgd(model.parameters()), **options))

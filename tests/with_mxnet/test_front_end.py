@@ -84,6 +84,14 @@ def test_alltoall_works_on_horovod_and_is_refused_on_byteps(worker):
         assert_close(params[0].data(), -plain_means((9, 7))[0])
 
 
+@on_every_rank(*BOTH, each={"every": "topk:0.25,every=2", "diloco": "diloco:30"})
+def test_exchanging_updates_is_refused_by_name(worker, spec):
+    with pytest.raises(SettingsError, match="every"):
+        worker.trainer(parameters((9, 7)), grace=spec)
+    with pytest.raises(SettingsError, match="every"):
+        worker.api.DistributedOptimizer(mx.optimizer.create("sgd"), spec)
+
+
 @on_every_rank(*BOTH)
 def test_queued_operations_end_before_a_gradient_is_read_or_overwritten(worker):
     grace, slow = grace_from_params("none"), mx.nd.ones((400, 400))
