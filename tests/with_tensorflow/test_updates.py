@@ -18,9 +18,10 @@ def kernels(job):
 
 
 def test_every_way_of_training_follows_the_rule(outcomes):
-    for results, expected in zip(outcomes["updates_every_way"], Job().train(ALL).ranks):
+    plain, after_broadcast = Job().train(ALL), Job().start_from(first_kernel(0)).train(ALL)
+    for rank, results in enumerate(outcomes["updates_every_way"]):
         for way, weights in results.items():
-            assert_close(weights, expected, way)
+            assert_close(weights, (after_broadcast if "callback" in way else plain).ranks[rank], way)
 
 
 def test_overlap_and_outer_momentum(outcomes):

@@ -72,7 +72,7 @@ def case_updates_every_way():
             step(*map(tf.constant, stated.batch(RANK, number)))
 
     return {
-        "fit": fit(compiled(), callbacks=[keras_api.callbacks.BroadcastGlobalVariablesCallback(0)]),
+        "fit, with the callback": fit(compiled(), callbacks=[keras_api.callbacks.BroadcastGlobalVariablesCallback(0)]),
         "fit, eager": fit(compiled(run_eagerly=True)),
         "fit, steps_per_execution": fit(compiled(steps_per_execution=stated.STEPS)),
         "loop": loop(network(), api.DistributedOptimizer(sgd(), grace=SPEC)),
@@ -100,7 +100,9 @@ def case_updates_one_rank_overflows():
 
 
 def case_updates_accumulated():
-    results = [loop(network(), wrapped(gradient_accumulation_steps=3), mode=mode) for mode in (tf.function, lambda f: f)]
+    results = [
+        loop(network(), wrapped(gradient_accumulation_steps=3), mode=mode) for mode in (tf.function, lambda f: f)
+    ]
     if UPSTREAM == "horovod":
         options = {"backward_passes_per_step": 3, "average_aggregated_gradients": True}
         results.append(loop(network(), api.DistributedOptimizer(sgd(), SPEC, **options), mode=tf.function))
@@ -114,11 +116,12 @@ def case_updates_accumulated_with_an_overflow():
 
 def case_updates_after_new_weights():
     other, path = network(), FOLDER / f"updates-other-{RANK}.weights.h5"
-    other.layers[1].kernel.assign(stated.first_kernel(5 + RANK))
+    other.layers[1].kernel.assign(stated.first_kernel(5))
     other.save_weights(path)
 
     def broadcast(model):
-        model.layers[1].kernel.assign(other.layers[1].kernel)
+        if RANK == 0:
+            model.layers[1].kernel.assign(other.layers[1].kernel)
         api.broadcast_variables(model.weights, 0)
 
     ways = {

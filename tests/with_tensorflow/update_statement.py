@@ -26,10 +26,10 @@ class Job:
     def __init__(self, every=2, outer_lr=0.7, outer_momentum=0.0, overlap=False, accumulates=1):
         self.every, self.outer_lr, self.outer_momentum = every, outer_lr, outer_momentum
         self.overlap, self.accumulates = overlap, accumulates
-        self.ranks = [[None, np.zeros(INPUTS), np.ones(INPUTS)] for _ in range(RANKS)]
+        self.ranks = [[first_kernel(rank), np.zeros(INPUTS), np.ones(INPUTS)] for rank in range(RANKS)]
         self.velocities, self.sums = np.zeros((2, RANKS, INPUTS, OUTPUTS))
         self.batches = 0
-        self.start_from(first_kernel(0))
+        self.shared, self.buffer, self.in_flight = first_kernel(0), 0, None
 
     def start_from(self, kernel):
         self.shared, self.buffer, self.in_flight = kernel.astype(np.float64), 0, None
@@ -50,14 +50,13 @@ class Job:
                     continue
                 x = (x - x.mean(0)) / np.sqrt(x.var(0) + EPSILON)
                 self.sums[rank] += 2 * x.T @ (x @ weights[KERNEL] - y) / y.size
+                if self.batches == self.accumulates:
+                    # Rank 0's weights come just before the first optimizer step, so after its gradient.
+                    weights[KERNEL] = self.shared
                 if updates:
                     self.velocities[rank] = MOMENTUM * self.velocities[rank] - RATE * self.sums[rank] / self.accumulates
                     weights[KERNEL] = weights[KERNEL] + self.velocities[rank]
                     self.sums[rank] = 0
-            if self.batches == self.accumulates:
-                # The first optimizer step comes after a forward pass, and starts from all that rank 0 holds by then.
-                for weights in self.ranks:
-                    weights[MEAN:] = self.ranks[0][MEAN:]
             if self.batches % (self.accumulates * self.every) == 0:
                 self._round()
         return self
