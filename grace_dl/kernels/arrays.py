@@ -45,6 +45,13 @@ class DeviceArray:
         self._views: dict[Hashable, Any] | None = None
         self._flat: DeviceArray | None = None
 
+    def __reduce__(self) -> Any:
+        """A copy lies in its owner's copy, at the same distance from the start."""
+        if self is ABSENT:
+            return "ABSENT"
+        start = self.address - self.owner.data_ptr()
+        return _within, (self.owner, self.place, start, self.shape, self.dtype, self.strides)
+
     def _part(self, start: int, shape: tuple[int, ...], size: int, dtype: np.dtype) -> DeviceArray:
         assert self.strides is None
         return DeviceArray(self.owner, self.place, self.address + start * self.dtype.itemsize, shape, size, dtype)
@@ -95,6 +102,16 @@ class DeviceArray:
         from grace_dl.kernels.torch_arrays import download
 
         return download(self)
+
+
+def _within(
+    owner: Any, place: Any, start: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None
+) -> Array:
+    # With `map_location`, torch.load may have put the owner on another GPU, or on the host.
+    array = DeviceArray(owner, place, owner.data_ptr() + start, shape, size_of(shape), dtype, strides)
+    if owner.is_cuda:
+        array.place = owner.device
+    return array if owner.device.type == array.place.type else array.to_host()
 
 
 #: Stands in a kernel's table for state that a tensor does not have.
