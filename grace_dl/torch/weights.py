@@ -125,13 +125,18 @@ class TorchModel(Model):
 
 def _modules_holding(named: dict[int, tuple[str, torch.Tensor]]) -> list[tuple[str, nn.Module]]:
     """DistributedOptimizer is given no model, and a parameter does not know its module. So this asks the collector."""
-    found = []
-    for module in gc.get_objects():
-        if issubclass(type(module), nn.Module):
-            names = [named[id(each)][0] for each in vars(module).get("_parameters", {}).values() if id(each) in named]
-            if names:
-                found.append((names[0] if names[0].startswith("optimizer.") else names[0].rpartition(".")[0], module))
-    return sorted(found, key=lambda pair: pair[0])
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+    found = {}
+    for module in modules:
+        names = [named[id(each)][0] for each in module._parameters.values() if id(each) in named]
+        if names:
+            found[id(module)] = names[0] if names[0].startswith("optimizer.") else names[0].rpartition(".")[0], module
+    # The smallest module around them all also has those without parameters, such as BatchNorm with affine=False.
+    around = (each for each in modules if found and found.keys() <= set(map(id, each.modules())))
+    for path, module in min((list(each.named_modules()) for each in around), key=len, default=[]):
+        if all(each is None for each in module._parameters.values()):
+            found[id(module)] = path, module
+    return sorted(found.values(), key=lambda pair: pair[0])
 
 
 def _require_hooks(optimizer: Any) -> None:

@@ -33,5 +33,6 @@ class ElasticUpdates:
     def sync(self, broadcast: Callable[[Any], Any]) -> None:
         self._exchange.drop_what_is_lost()
         is_root = self._session.channel.transport.rank == 0
-        self._saved = broadcast(self._exchange.state_dict() if is_root else None)
+        # Horovod names a broadcast after the object's type, so that must be the same on all workers.
+        self._saved = broadcast(self._exchange.state_dict() if is_root else {})
         self._exchange.load_state_dict(self._saved)
