@@ -47,8 +47,11 @@ class Largest(Entries):
 
     compress_ratio: float
 
+    def count(self, size: int) -> int:
+        return share_of(size, self.compress_ratio)
+
     def lengths(self, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
-        return (share_of(size, self.compress_ratio),) * 2
+        return (self.count(size),) * 2
 
     def encode(self, batch: Batch, fields: Fields) -> None:
         values, positions = fields
@@ -85,7 +88,7 @@ class TopK(Largest):
     def lengths(self, shape: tuple[int, ...], size: int) -> tuple[int, ...]:
         if not (self.bits and size):
             return super().lengths(shape, size)
-        (count,), (low_bits,) = _counts_and_low_bits((size,), self.compress_ratio)
+        (count,), (low_bits,) = _counts_and_low_bits((size,), self)
         bitmap, entries = count + (size - 1 >> low_bits), count * (low_bits + self.bits % 32)
         return 2 if self.rounds_values else count, -(-bitmap // 32) + -(-entries // 32)
 
@@ -107,14 +110,14 @@ class TopK(Largest):
 
     def _room(self, batch: Batch, floats: Arrays, payloads: int) -> tuple[Fields, list[int]]:
         """Where the values and positions of so many payloads lie when they are not packed, and each one's low bits."""
-        counts, low_bits = _counts_and_low_bits(tuple(map(len, batch.values)), self.compress_ratio)
+        counts, low_bits = _counts_and_low_bits(tuple(map(len, batch.values)), self)
         values = batch.kernels.scratch("entries' values", counts * payloads) if self.rounds_values else floats
         return [values, batch.kernels.scratch("entries' positions", counts * payloads, INT32)], low_bits * payloads
 
 
 @lru_cache(maxsize=1024)
-def _counts_and_low_bits(sizes: tuple[int, ...], ratio: float) -> tuple[list[int], list[int]]:
+def _counts_and_low_bits(sizes: tuple[int, ...], codec: Largest) -> tuple[list[int], list[int]]:
     """The low bits of a position are about as many as those of the mean gap between two."""
-    counts = [share_of(size, ratio) for size in sizes]
+    counts = list(map(codec.count, sizes))
     gaps = [size // count if count else 1 for size, count in zip(sizes, counts)]
     return counts, [min(gap.bit_length() - 1, _MOST_LOW_BITS) for gap in gaps]

@@ -19,12 +19,13 @@ from grace_dl.state import checkpoint, loading
 from grace_dl.state.store import StateStore
 from grace_dl.updates import saving
 from grace_dl.updates.alignment import checksum_of
+from grace_dl.updates.defaults import Situation, policy_for
 from grace_dl.updates.interval import Stopwatch, choose_interval
 from grace_dl.updates.members import Members
 from grace_dl.updates.model import Model
 from grace_dl.updates.plans import MakeScheme
 from grace_dl.updates.rounds import Order, Rounds
-from grace_dl.updates.rule import AVERAGE, Schedule
+from grace_dl.updates.rule import Schedule
 from grace_dl.updates.state import UpdateState, write
 
 _log = logging.getLogger("grace_dl.auto")
@@ -107,7 +108,7 @@ class Exchange:
         rounds.finish()
         (policy, store, schedule), state, members = self._settings(rounds), self.state, rounds.members
         # Ranks with uneven inputs come here after different numbers of steps.
-        state.steps = max(rounds.run(Order("settle()", policy._replace(is_warming_up=True), store, schedule, AVERAGE)))
+        state.steps = max(rounds.run(Order("settle()", policy._replace(is_warming_up=True), store, schedule, None)))
         rounds.plans = None
         for name, tensor in members.tensors.items():
             state.set_weights(members.model, name, tensor, on_host(state.shared[name]))
@@ -139,7 +140,8 @@ class Exchange:
         self._take_replaced()
         store, state, rounds = self._read_store(), self.state, self._rounds
         updates = rounds.unapplied() if rounds else {}
-        checksums = {name: checksum_of(self._own_weights(name)) for name in sorted({*updates, *state.rounding})}
+        known_by = {*updates, *state.rounding} - (rounds.members.statistics if rounds else set())
+        checksums = {name: checksum_of(self._own_weights(name)) for name in sorted(known_by)}
         ranks = [{**checkpoint.capture(store), saving.KEY: saving.own_part(state, updates, checksums)}]
         if of_all_ranks and rounds:
             ranks = rounds.alignment().gather_trees(ranks.pop, "gather_state_dict()")
@@ -247,13 +249,13 @@ class Exchange:
     def _round(self, rounds: Rounds) -> None:
         rounds.finish()
         (policy, store, schedule), state, members = self._settings(rounds), self.state, rounds.members
-        every, policy = self._set_due(schedule), policy.at_step(state.steps - 1)
+        every, policy = self._set_due(schedule), policy_for(schedule, policy).at_step(state.steps - 1)
         if schedule.every != "auto" or state.choice or policy.is_warming_up or not members.tensors:
             self._stopwatch = None
         elif not self._stopwatch:
             self._stopwatch = Stopwatch(partial(store.framework.wait, next(iter(members.tensors.values()))))
-        rule = schedule.rule(every, store.ledger.world, members.model.normalises)
-        order = Order(f"optimizer step {state.steps}", policy, store, schedule, rule, self._stopwatch)
+        situation = Situation(every, store.ledger.world, members.model.normalises, state.steps)
+        order = Order(f"optimizer step {state.steps}", policy, store, schedule, situation, self._stopwatch)
         (rounds.start if schedule.overlap else rounds.run)(order)
         if self._stopwatch and self._stopwatch.laps:
             laps, self._stopwatch = rounds.alignment().gather(self._stopwatch.laps), None

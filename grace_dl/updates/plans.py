@@ -33,7 +33,7 @@ def device_for(weights: Mapping[str, Array], policy: Policy, store: StateStore) 
     elif any(method.users_scheme for method in policy.methods):
         obstacle = "With every, a compressor of your own is served from the CPU"
     else:
-        faults = (self_check.fault_of(method, place, store.framework.device) for method in policy.methods)
+        faults = (self_check.fault_of_updates(each, place, store.framework.device) for each in policy.methods)
         obstacle = next(filter(None, faults), "")
     if obstacle:
         warn_of_copies(obstacle)

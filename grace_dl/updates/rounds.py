@@ -15,12 +15,14 @@ from grace_dl.kernels.arrays import Array, on_host
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.job import Job, Spec
+from grace_dl.methods.method import Method
 from grace_dl.state.store import StateStore
 from grace_dl.updates.alignment import Alignment
+from grace_dl.updates.defaults import Situation, rule_for
 from grace_dl.updates.interval import Stopwatch
 from grace_dl.updates.members import Members
 from grace_dl.updates.plans import MakeScheme, Plans, device_for, job_of
-from grace_dl.updates.rule import AVERAGE_STATISTICS, Rule, Schedule
+from grace_dl.updates.rule import AVERAGE, AVERAGE_STATISTICS, Rule, Schedule
 from grace_dl.updates.schemes import outer_step
 from grace_dl.updates.state import Update, UpdateState
 from grace_dl.updates.transfer import Transfer, wait_for_senders
@@ -36,8 +38,13 @@ class Order(NamedTuple):
     policy: Policy
     store: StateStore
     schedule: Schedule
-    rule: Rule
+    #: None for the plain mean.
+    situation: Situation | None
     stopwatch: Stopwatch | None = None
+
+    def rule(self, method: Method) -> Rule:
+        codec = None if method.users_scheme else method.codec
+        return rule_for(self.schedule, codec, self.situation) if self.situation else AVERAGE
 
 
 class Rounds:
@@ -50,6 +57,10 @@ class Rounds:
         self.plans: Plans | None = None
         self._in_flight: Transfer | None = None
         self._must_realign = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own plans, whose views and recorded launches know the original's memory."""
+        return {**vars(self), "plans": None}
 
     def alignment(self) -> Alignment:
         wait_for_senders(self.channel)
@@ -64,12 +75,18 @@ class Rounds:
         transfer = self._send(order, waits=True)
         if _has_restarts(transfer) and self.alignment().realign(self.state):
             transfer = self._send(order._replace(stopwatch=None), waits=True)
-        self._apply(transfer)
+        if transfer.device is HOST:
+            self._apply(transfer)
+        else:
+            self._apply_at_once(transfer)
         return [steps for _, steps in transfer.notes]
 
     def start(self, order: Order) -> None:
         """Leaves a round in flight until `finish`."""
-        self._in_flight = self._send(order, waits=bool(order.stopwatch))
+        transfer = self._in_flight = self._send(order, waits=bool(order.stopwatch))
+        if any(payload.job.rule.own_early for payload in transfer.payloads):
+            with self._writing(transfer.device) as weights:
+                transfer.apply_early(weights)
 
     def finish(self) -> None:
         self._wait()
@@ -119,7 +136,7 @@ class Rounds:
         transfer = Transfer(self.channel, name, partial(Check, *self._check_of(order, plans)), session.timeout)
 
         def job(section: Section) -> Job:
-            rule = AVERAGE_STATISTICS if section.specs[0].name in members.statistics else order.rule
+            rule = AVERAGE_STATISTICS if section.specs[0].name in members.statistics else order.rule(section.method)
             return job_of(section, order.store, rule, state.tables, weights, members.tensors)
 
         in_background = not waits and device is HOST and members.model.may_use_threads
@@ -142,7 +159,11 @@ class Rounds:
 
     def _check_of(self, order: Order, plans: Plans) -> tuple[Any, ...]:
         """Each rank notes whether it has loaded weights, and its count of steps."""
-        own = {"the call": order.call, **order.schedule.settings(), "the outer step": list(order.rule)}
+        own = {
+            "the call": order.call,
+            **order.schedule.settings(),
+            "the outer step": list(order.rule(order.policy.main)),
+        }
         note = [bool(self.state.announced), self.state.steps]
         description = {
             "settings": {**own, **plans.description["settings"]},
@@ -170,19 +191,34 @@ class Rounds:
             self._must_realign = _has_restarts(self._in_flight)
 
     @contextmanager
-    def _writing(self, device: Device) -> Iterator[dict[str, Array]]:
-        model, tensors = self.members.model, self.members.tensors
-        weights = {name: model.open(tensor, on_host=device is HOST) for name, tensor in tensors.items()}
+    def _beyond_undoing(self) -> Iterator[None]:
         try:
-            yield weights
-            for name, tensor in tensors.items():
-                model.commit(weights[name], tensor)
+            yield
         except BaseException as failure:
             self._session.damage = f"{type(failure).__name__}: {failure}"
             raise
 
+    @contextmanager
+    def _writing(self, device: Device) -> Iterator[dict[str, Array]]:
+        model, tensors = self.members.model, self.members.tensors
+        weights = {name: model.open(tensor, on_host=device is HOST) for name, tensor in tensors.items()}
+        with self._beyond_undoing():
+            yield weights
+            for name, tensor in tensors.items():
+                model.commit(weights[name], tensor)
+
+    def _apply_at_once(self, transfer: Transfer) -> None:
+        """On a GPU, where finding the weights again would take longer than the launches."""
+        if _has_restarts(transfer):
+            # Realigning has dropped state that recorded launches would write.
+            self.state.waiting = transfer.decoded()
+            self._apply_waiting()
+            return
+        with self._beyond_undoing():
+            transfer.apply()
+
     def _apply(self, transfer: Transfer) -> None:
-        device = next((payload.job.device for payload in transfer.payloads), HOST)
+        device = transfer.device
         device.follow_stream()
         with self._writing(device) as weights:
             if transfer.has_moved(weights):

@@ -1,8 +1,7 @@
-"""The outer step's settings, their defaults, and which methods suit it."""
+"""The outer step's settings, and which methods suit it."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,15 +12,15 @@ from grace_dl.methods.settings import Configured
 from grace_dl.methods.terngrad import TernGrad
 from grace_dl.state.store import StateStore
 
-#: DiLoCo's. Momentum makes the outer step longer by itself.
-_LR_WITH_MOMENTUM = 0.7
-
 
 class Rule(NamedTuple):
     lr: float
     momentum: float = 0.0
     #: For running statistics: with overlap, a correction that comes late could take a variance below zero.
     keeps_sign: bool = False
+    #: The multiples of its own payload that a rank takes out of its weights as the round is applied, and as it is sent.
+    own: float = 1.0
+    own_early: float = 0.0
 
 
 AVERAGE, AVERAGE_STATISTICS = Rule(1.0), Rule(1.0, keeps_sign=True)
@@ -35,21 +34,6 @@ class Schedule(Configured):
     outer_lr: float | None
     outer_momentum: float | None
     overlap: bool
-
-    def rule(self, every: int, ranks: int, normalises: bool) -> Rule:
-        momentum = self.outer_momentum or 0.0
-        return Rule(
-            self.outer_lr or (_LR_WITH_MOMENTUM if momentum else default_lr(every, ranks, normalises)), momentum
-        )
-
-
-def default_lr(every: int, ranks: int, normalises: bool) -> float:
-    """What makes the ranks' mean update as long as that of one optimizer on their mean gradient.
-
-    SGD's step is linear in the gradient, so the two are equal. Adam divides by the gradient's size, and the noise in
-    one rank's gradient makes that up to sqrt(ranks) times larger. Above 2 the rule can diverge.
-    """
-    return min(math.sqrt(ranks), 2.0) if normalises else 1.0
 
 
 def require_suited(store: StateStore) -> None:

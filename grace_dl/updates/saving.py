@@ -35,7 +35,9 @@ def common_part(state: UpdateState, updates: Mapping[str, Update]) -> Tree:
         "choice": state.choice and list(state.choice),
         "shared": _copies(state.shared),
         "momentum": _copies(state.momentum),
-        "in_flight": {name: {"mean": _packed(each.mean), "rule": list(each.rule)} for name, each in updates.items()},
+        "in_flight": {
+            name: {"mean": _packed(each.mean), "rule": list(each.rule[:3])} for name, each in updates.items()
+        },
     }
 
 

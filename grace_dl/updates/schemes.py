@@ -12,7 +12,7 @@ import numpy as np
 
 from grace_dl.kernels.dtypes import FLOAT64, HALVES
 from grace_dl.kernels.host import HOST
-from grace_dl.methods.base import Batch, Codec, Scheme
+from grace_dl.methods.base import Batch, Codec, Fields, Scheme
 from grace_dl.methods.casts import Dense
 from grace_dl.methods.job import Arrays, Job, Spec, split
 from grace_dl.methods.method import Method
@@ -126,7 +126,8 @@ class GatheredUpdates(UpdateScheme):
             return
         with _flat_weights(job, span, writes=False) as weights:
             self._draft.encode(Batch(job, span, weights, peaks, shared=job.kept("shared", span)))
-        self.non_finite.update(spec.name for spec, peak in zip(job.specs[span], peaks) if peak[0] != peak[0])
+        if job.device is HOST:
+            self.non_finite.update(spec.name for spec, peak in zip(job.specs[span], peaks) if peak[0] != peak[0])
 
     def take(self, job: Job, outcome: Any) -> None:
         self._inbox.open(outcome, job.device)
@@ -134,21 +135,36 @@ class GatheredUpdates(UpdateScheme):
     def decode(self, job: Job, span: slice) -> tuple[Arrays, Arrays]:
         means, sent, inbox = _room(job, span, "mean"), _room(job, span, "drift"), self._inbox
         decode_mean(self._codec, inbox.messages, Batch(job, span, means, offsets=inbox.offsets), 1.0)
-        self._codec.decode(inbox.messages[job.rank].fields(span), Batch(job, span, sent), 1.0, False)
+        self._codec.decode(inbox.messages[job.rank].fields(span), Batch(job, span, sent), job.rule.own, False)
         return means, sent
 
     def apply(self, job: Job, span: slice) -> None:
-        codec = self._codec
-        if job.rule.momentum or not (isinstance(codec, Entries) and _has_sparse_kernels(job, span)):
+        if job.rule.momentum or not (isinstance(self._codec, Entries) and _has_sparse_kernels(job, span)):
             super().apply(job, span)
-            return
+        else:
+            self._step_at_entries(job, span, [each.fields(span) for each in self._inbox.messages], job.rank)
+
+    def apply_early(self, job: Job) -> None:
+        """Takes a part of this rank's payload out of its weights, before the round has arrived."""
+        job = replace(job, rule=Rule(0.0, own=job.rule.own_early))
+        for span in job.spans:
+            if _has_sparse_kernels(job, span):
+                self._step_at_entries(job, span, [self._draft.fields(span)], 0)
+            else:
+                sent = _room(job, span, "drift")
+                self._codec.decode(self._draft.fields(span), Batch(job, span, sent), job.rule.own, False)
+                outer_step(job, span, sent, sent)
+
+    def _step_at_entries(self, job: Job, span: slice, payloads: Sequence[Fields], own: int) -> None:
+        assert isinstance(self._codec, Entries)
         with _flat_weights(job, span, writes=True) as weights:
-            entries = codec.entries_of([each.fields(span) for each in self._inbox.messages], Batch(job, span, weights))
-            job.kernels.outer_step_at(*zip(*entries), job.rank, weights, job.kept("shared", span), job.rule.lr)
+            values, positions = zip(*self._codec.entries_of(payloads, Batch(job, span, weights)))
+            shared, rule = job.kept("shared", span), job.rule
+            job.kernels.outer_step_at(values, positions, own, weights, shared, rule.lr, rule.own)
 
 
 def _has_sparse_kernels(job: Job, span: slice) -> bool:
-    return job.device is HOST and all(array.dtype != FLOAT64 for array in job.sources[span])
+    return all(array.dtype != FLOAT64 for array in job.sources[span])
 
 
 class SummedUpdates(UpdateScheme):

@@ -8,7 +8,7 @@ from typing import Iterable, Mapping, NamedTuple
 import numpy as np
 
 from grace_dl.framework import Tensor
-from grace_dl.kernels.arrays import Array, on_host
+from grace_dl.kernels.arrays import Array, on_host, place_of
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT64, HALVES
 from grace_dl.kernels.host import HOST, as_float32, store_floats
@@ -65,15 +65,15 @@ class UpdateState:
 
     def fit_to(self, weights: Mapping[str, Array], device: Device) -> None:
         """Gives the tables the types that the weights need, and brings them to a device."""
-        for name, array in weights.items():
+        for name, array in [item for item in weights.items() if item[1].dtype != self.shared[item[0]].dtype]:
             dtype = FLOAT64 if array.dtype == FLOAT64 else np.dtype(np.float32)
             if self.shared[name].dtype != dtype:
                 self.shared[name] = on_host(self.shared[name]).astype(dtype)
             if array.dtype in HALVES and name not in self.rounding:
                 self.rounding[name] = HOST.zeros(array.shape, np.float32)
-            for table in self.tables.values():
-                if name in table:
-                    table[name] = device.adopt(table[name])
+        for table in self.tables.values():
+            for name in [name for name, array in table.items() if place_of(array) != device.place]:
+                table[name] = device.adopt(table[name])
 
     def start_from(self, model: Model, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 from grace_dl.engine.agreement import Check
 from grace_dl.engine.channel import Channel, Task
 from grace_dl.engine.plan import Bucket, Plan, Section
-from grace_dl.kernels.arrays import Array, address_of, on_host
+from grace_dl.kernels.arrays import Array, on_host
+from grace_dl.kernels.device import Device
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.job import Job
 from grace_dl.methods.rounds import GatherVarying, Round, Rounds
@@ -51,7 +52,7 @@ class _Parcel(NamedTuple):
 
 
 class Transfer:
-    """No weight is written before `apply`, so a round that fails before that loses nothing."""
+    """Encoding and sending write no weight, so a round that fails there loses nothing."""
 
     def __init__(self, channel: Channel, name: str, start_check: Callable[[], Check], timeout: float) -> None:
         self._channel, self._name, self._start_check, self._timeout = channel, name, start_check, timeout
@@ -67,6 +68,10 @@ class Transfer:
     @property
     def payloads(self) -> Iterator[_Payload]:
         return (payload for parcel in self._parcels for payload in parcel.payloads)
+
+    @property
+    def device(self) -> Device:
+        return next((payload.job.device for payload in self.payloads), HOST)
 
     def encode(self, plans: Sequence[Plan], job_of: Callable[[Section], Job], in_background: bool) -> None:
         if not in_background:
@@ -125,13 +130,20 @@ class Transfer:
                 now = weights[spec.name]
                 if type(now) is not type(source) or now.dtype != source.dtype:
                     return True
-                if job.device is not HOST and address_of(now) != address_of(source):
+                if job.device is not HOST and (now.address, now.strides) != (source.address, source.strides):
                     return True
         return False
 
-    def apply(self, weights: Mapping[str, Array]) -> None:
-        for payload in self.payloads:
+    def apply_early(self, weights: Mapping[str, Array]) -> None:
+        for payload in (payload for payload in self.payloads if payload.job.rule.own_early):
             payload.job.targets = [weights[spec.name] for spec in payload.job.specs]
+            payload.scheme.apply_early(payload.job)
+
+    def apply(self, weights: Mapping[str, Array] | None = None) -> None:
+        """Without `weights`, to the arrays that were encoded."""
+        for payload in self.payloads:
+            if weights:
+                payload.job.targets = [weights[spec.name] for spec in payload.job.specs]
             with suppress(StopIteration):
                 payload.rounds.send(payload.outcome)
 

@@ -77,7 +77,7 @@ def outer_step(mean: Array, sent: Array, weights: Array, shared: Array, lr: floa
 
 @kernel
 def _outer_step_at(
-    values: Array, positions: Array, ends: Array, rank: int, weights: Array, shared: Array, lr: float
+    values: Array, positions: Array, ends: Array, rank: int, weights: Array, shared: Array, lr: float, own: float
 ) -> None:
     """Takes all ranks' entries as one list. `ends` says where each rank's end, and has room for two more such rows."""
     ranks, mean = len(ends) // 3, stack_block(np.float32)
@@ -104,7 +104,10 @@ def _outer_step_at(
             each = (rank + turn) % ranks
             for index in range(ends[ranks + each], ends[2 * ranks + each]):
                 at = np.uint64(positions[np.uint64(index)])
-                place, sent = at - np.uint64(first), ZERO if turn else values[np.uint64(index)]
+                place, sent = (
+                    at - np.uint64(first),
+                    ZERO if turn else saturate(np.float32(own) * values[np.uint64(index)]),
+                )
                 weights[at], shared[at] = _stepped(weights[at], shared[at], rate * mean[place], sent, False)
                 mean[place] = ZERO
     for each in range(ranks):
@@ -113,9 +116,15 @@ def _outer_step_at(
 
 
 def outer_step_at(
-    values: Sequence[Arrays], positions: Sequence[Arrays], rank: int, weights: Arrays, shared: Arrays, lr: float
+    values: Sequence[Arrays],
+    positions: Sequence[Arrays],
+    rank: int,
+    weights: Arrays,
+    shared: Arrays,
+    lr: float,
+    own: float,
 ) -> None:
-    """`outer_step` at the sent positions alone. It takes each rank's entries, whose positions rise."""
+    """`outer_step` at the sent positions alone. Takes each rank's rising entries, and sent `own` times its own."""
     for index, (own_values, own_positions) in enumerate(zip(zip(*values), zip(*positions))):
         lengths = list(map(len, own_positions))
         if list(map(len, own_values)) != lengths:
@@ -123,4 +132,4 @@ def outer_step_at(
         ends = np.array(list(accumulate(lengths)) * 3, np.int64)
         joined = scratch("joined entries", [sum(lengths)] * 2)
         entries = np.concatenate(own_values, out=joined[0]), np.concatenate(own_positions, out=joined[1].view(np.int32))
-        _outer_step_at(*entries, ends, rank, [weights[index]], shared[index], lr)
+        _outer_step_at(*entries, ends, rank, [weights[index]], shared[index], lr, own)
