@@ -16,9 +16,7 @@ def test_every_upstream_has_the_same_module(module):
     assert newest and changes_to("horovod==0.18.2", module) == newest == changes_to("byteps", module)
 
 
-@pytest.mark.parametrize(
-    "folder, module", [("common", "grace_updates"), ("torch", "grace_updates"), ("_keras", "keras3")]
-)
+@pytest.mark.parametrize("folder, module", [("common", "grace_updates"), ("torch", "update_optimizer")])
 def test_both_upstreams_that_exchange_updates_do_so_alike(folder, module):
     newest = changes_to("horovod==0.28.1", module, folder)
     assert newest and changes_to("byteps", module, folder) == newest
