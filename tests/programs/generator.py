@@ -15,6 +15,11 @@ WITH_RESIDUAL = [
 OTHERS = "fp16 bf16,memory=residual dgc:0.1 signsgd signum qsgd:15 terngrad natural inceptionn auto".split()
 _SLICED = ("topk", "efsignsgd", "onebit", "u8bit", "sketch", "qsgd", "terngrad", "natural", "signsgd", "signum")
 HEADS = 3
+#: The programs from this seed on exchange updates, and those below it gradients.
+FIRST_OF_UPDATES = 1_000_000
+#: What these send of an update depends on its values alone, and not on their order or on random numbers.
+_BY_VALUE = "none bf16 topk:0.1 topk:0.1,bits=2 topk:0.3,bits=4 threshold:0.01 adaq:0.2 efsignsgd onebit".split()
+_OTHERWISE = "randomk:0.2 qsgd:127 natural u8bit sketch:4 powersgd:1 topk:0.1,skip=bias onebit,warmup_steps=2".split()
 
 
 @dataclass
@@ -52,6 +57,12 @@ class Program:
     resume_at: int = 0
     saves_gathered: bool = True
     loads_before_wrapping: bool = False
+    #: The steps between two rounds of updates, or 0 if gradients are exchanged.
+    every: int = 0
+    #: Whether `support/update_rule.py` can say what each round must do.
+    follows_rule: bool = False
+    #: Whether `enable` gets the module without DDP around it.
+    is_plain: bool = False
 
     def heads_of(self, number, rank):
         """`number` counts the passes."""
@@ -94,7 +105,21 @@ def generate(seed):
         _ddp_options(program, draw, chance)
     program.resume_at = draw.randint(0, min(program.steps) - 1)
     program.saves_gathered, program.loads_before_wrapping = chance(0.5), chance(0.5)
+    if seed >= FIRST_OF_UPDATES:
+        _updates(program, draw, chance)
     return program
+
+
+def _updates(program, draw, chance):
+    method, program.every = draw.choice(_BY_VALUE if chance(0.65) else _OTHERWISE), draw.choice([1, 2, 2, 3])
+    outer = draw.choice(["", "outer_lr=1", "outer_lr=1", "outer_lr=1.4", "outer_lr=0.7,outer_momentum=0.6"])
+    program.is_lossless, program.conserves = False, outer == "outer_lr=1" and method != "bf16"
+    program.follows_rule = bool(outer) and method in _BY_VALUE
+    words = [method, f"every={program.every}", outer, "overlap=true" * chance(0.5)]
+    program.spec = ",".join([*filter(None, words), f"bucket_mb={draw.choice([1e-4, 2e-3, 16])}"])
+    program.steps, program.join = [max(program.steps)] * program.ranks, None
+    program.is_plain = program.transport == "distributed" and chance(0.25)
+    program.no_sync &= not program.is_plain
 
 
 def _method(program, draw, chance):

@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from support.update_rule import Rule, assert_follows
+
 _EFSIGNSGD_RATE = 0.1
 #: Parts of the warnings that these programs get without grace_dl too.
 _OF_TORCH = ("`lr_scheduler.step()` before", "Sparse invariant checks")
 
 
 def judge(program, records):
-    _ranks_agree(records)
+    _ranks_agree(records, "shared" if program.every else "weights")
     for record in records:
         alarms = [message for message in record["warnings"] if not any(words in message for words in _OF_TORCH)]
         assert not alarms, f"a sound program got the warnings {alarms}"
@@ -16,8 +18,10 @@ def judge(program, records):
             _equals_the_plain_program(program, record)
         elif program.resumes_exactly:
             _assert_identical(record["resumed"], record["end"], "after a resume")
+    if program.follows_rule:
+        _follows_the_rule(program, records)
     if program.conserves:
-        _loses_nothing(program, records)
+        (_loses_no_update if program.every else _loses_nothing)(program, records)
 
 
 def _assert_identical(ours, theirs, when):
@@ -30,10 +34,10 @@ def _longest(records):
     return max(records, key=lambda record: len(record["history"]))["history"]
 
 
-def _ranks_agree(records):
+def _ranks_agree(records, key):
     for record in records:
         for step, (ours, theirs) in enumerate(zip(record["history"], _longest(records))):
-            _assert_identical(ours["weights"], theirs["weights"], f"between ranks in step {step}")
+            _assert_identical(ours[key], theirs[key], f"between ranks in step {step}")
         _assert_identical(record["end"], records[0]["end"], "between ranks at the end")
 
 
@@ -46,6 +50,35 @@ def _equals_the_plain_program(program, record):
             # SGD adds a sparse gradient's repeated rows one by one, and rounds the weight after each.
             allowed += 4 * np.finfo(np.float32).eps * np.linalg.norm(plain)
         assert apart <= allowed, f"{name} is {apart:.3g} from the plain program's, which moved by {moved:.3g}"
+
+
+def _is_bfloat16(program, name):
+    return "bfloat16" in program.model and name.startswith("typed.0.")
+
+
+def _follows_the_rule(program, records):
+    """Except in a bfloat16 layer, whose weights do not show all that a rank holds."""
+    by_step = list(zip(*(record["history"] for record in records)))
+    for name, start in records[0]["start"].items():
+        if not _is_bfloat16(program, name):
+            seen = [
+                [[own[key][name] for own in ranks] for key in ("stepped", "weights", "shared")] for ranks in by_step
+            ]
+            assert_follows(Rule(program.spec, start), [(a, b, shared[0]) for a, b, shared in seen], name)
+
+
+def _loses_no_update(program, records):
+    for name, start in records[0]["start"].items():
+        made = np.zeros_like(start)
+        for record in records:
+            before = [start, *(entry["weights"][name] for entry in record["history"])]
+            made += sum(entry["stepped"][name] - old for entry, old in zip(record["history"], before)) / program.ranks
+        end = records[0]["end"][name]
+        # A bfloat16 weight is rounded once, when it takes the settled value.
+        allowed = (2**-8 if _is_bfloat16(program, name) else 0) * np.abs(end) + 2e-6 * np.abs(end).max()
+        assert (np.abs(start + made - end) <= allowed).all(), (
+            f"{np.abs(start + made - end).max():.3g} of {name} is lost"
+        )
 
 
 def _held(program, records, name, shape):
@@ -74,6 +107,5 @@ def _loses_nothing(program, records):
             applied += result
             size += sum(map(np.linalg.norm, [*own, result]))
         lost = np.linalg.norm(computed - applied - _held(program, records, name, weight.shape))
-        is_bfloat16 = "bfloat16" in program.model and name.startswith("typed.0.")
-        allowed = (2**-7 if is_bfloat16 else 1e-5) * size
+        allowed = (2**-7 if _is_bfloat16(program, name) else 1e-5) * size
         assert lost <= allowed, f"{lost:.3g} of {name}'s gradient of {np.linalg.norm(computed):.3g} is lost"

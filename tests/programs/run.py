@@ -2,6 +2,8 @@
 
 .venv/torch/bin/python tests/programs/run.py 0 2000     # the seeds from 0 to 1999
 .venv/torch/bin/python tests/programs/run.py 417        # one seed
+
+The seeds from 1000000 on exchange updates.
 """
 
 import argparse

@@ -1,9 +1,10 @@
 import pytest
 
+from programs.generator import FIRST_OF_UPDATES
 from programs.run import by_launch, failures
 
-#: The last three resume with complex parameters on three ranks of DDP, where the order of a sum shows.
-LAUNCHES = by_launch([*range(240), 324, 1590, 1690])
+#: Seeds 324, 1590 and 1690 resume with complex parameters on three ranks of DDP, where the order of a sum shows.
+LAUNCHES = by_launch([*range(240), 324, 1590, 1690, *range(FIRST_OF_UPDATES, FIRST_OF_UPDATES + 60)])
 
 
 @pytest.mark.parametrize("transport, ranks", LAUNCHES)

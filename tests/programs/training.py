@@ -53,9 +53,9 @@ class Training:
     def _wrap(self):
         program, compile_ = self._program, partial(torch.compile, backend="aot_eager")
         self._model = compile_(self.module) if program.compiled == "module" else self.module
-        if self._on_ddp:
+        if self._on_ddp and not program.is_plain:
             self._ddp = self._model = nn.parallel.DistributedDataParallel(self._model, **program.ddp)
-        else:
+        elif not self._on_ddp:
             # A name of the upstreams keeps its size and type for as long as they run.
             named = self._model.named_parameters("" if self.grace else f"program{program.seed}")
             options = {"grace": self.grace} if self.grace else {}
@@ -64,9 +64,12 @@ class Training:
             )
         self._model = compile_(self._model) if program.compiled == "wrapped" else self._model
         if self._on_ddp and self.grace:
-            register_hook(self._model, self.grace)
+            self._turn_on()
         if program.compiled == "step":
             self._pass = compile_(self._pass)
+
+    def _turn_on(self):
+        register_hook(self._model, self.grace)
 
     def save(self):
         parts = {"model": self.module, "optimizer": self._optimizer, "scaler": self._scaler, "rate": self._scheduler}

@@ -8,8 +8,8 @@ import traceback
 import warnings
 from pathlib import Path
 
+from programs import training, updates
 from programs.generator import generate
-from programs.training import run
 from support.real_job import RealJob
 
 SECONDS_FOR_A_PROGRAM = 240
@@ -21,7 +21,8 @@ for seed in seeds:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            record = run(job, generate(int(seed)))
+            program = generate(int(seed))
+            record = (updates if program.every else training).run(job, program)
     except Exception:
         # The other ranks may be waiting in a collective, so the launcher has to end them.
         traceback.print_exc()
