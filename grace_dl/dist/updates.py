@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from grace_dl.compat.updates import Updates, exchange_of
-from grace_dl.dist.registration import refuse_unserved_modes, uncompiled
+from grace_dl.dist.registration import refuse_unserved_modes, stay_local, uncompiled
 from grace_dl.dist.side_group import group_for_updates
 from grace_dl.errors import SettingsError
 from grace_dl.torch.updates import Follower
@@ -38,15 +38,10 @@ def attach_updates(model: nn.Module, grace: Updates, optimizer: Any, group: Any)
     followed.may_use_threads = own_group is not group
     Follower(exchange_of(grace), followed, partial(_refuse_join, wrappers))
     for ddp in wrappers:
-        _stay_local(ddp)
-        ddp.register_forward_pre_hook(_stay_local)
+        stay_local(ddp)
+        ddp.register_forward_pre_hook(stay_local)
         # A static graph averages its first gradients even under no_sync().
         ddp._static_graph_delay_allreduce_enqueued = True
-
-
-def _stay_local(ddp: Any, *_: Any) -> None:
-    """As `no_sync()`. Loops that accumulate gradients set these back by hand, hence a hook on each forward pass."""
-    ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
 
 
 def _refuse_join(wrappers: list[Any]) -> None:

@@ -88,7 +88,7 @@ def mxnet_script(names, block, wraps):
 
 def case(block):
     def run():
-        wraps = bool(re.search(r"Distributed(Optimizer|Trainer|GradientTape)\(|register_hook\(", block.code))
+        wraps = bool(re.search(r"Distributed(Optimizer|Trainer|GradientTape)\(|register_hook\(|enable\(", block.code))
         names = {"__name__": "__main__"}
         names.update(hvd=hvd, bps=hvd, rank=hvd.rank(), path=f"{block.page}.pt", grace_from_params=grace_from_params)
         # A file, since TensorFlow reads the source of a function that it traces.
