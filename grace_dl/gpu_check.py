@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from grace_dl.engine import self_check
+from grace_dl.kernels.arrays import place_of
 from grace_dl.methods.catalogue import example_specs
 from grace_dl.torch import grace_from_params
 from grace_dl.transports.in_process import Cluster
@@ -20,7 +22,9 @@ def faults(gradient: torch.Tensor) -> list[str]:
             grace = grace_from_params(spec)
             grace.bind(Cluster(1).transports[0])
             grace.step(gradient, "gradient")
-    return [str(each.message) for each in caught if "GPU" in str(each.message)]
+        place = place_of(grace.framework.locate(gradient))
+    of_updates = "" if place is None else self_check.fault_of_outer_step(True, place, grace.framework.device)
+    return [text for text in [*(str(each.message) for each in caught), of_updates] if "GPU" in text]
 
 
 def report() -> dict[str, Any]:

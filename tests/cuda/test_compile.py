@@ -8,6 +8,7 @@ from support.launch import ROOT, TESTS, run, run_cases
 
 CAPABILITIES = [80, 90]
 BOTH = "copy load store add_in_rank_order _compensate _add_scaled _share _clip _majority _expand".split()
+BOTH += ["_subtract", "_add_momentum", "_outer_step"]
 READ_A_GRADIENT = (
     BOTH
     + (

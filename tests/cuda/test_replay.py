@@ -57,7 +57,7 @@ def assert_replay_changes_nothing(spec, ranks, program):
     with mock.patch.object(Replayed, "_replay", autospec=True, side_effect=Replayed._replay) as replays:
         replayed = on_ranks(ranks, work)
     assert replays.called
-    with mock.patch.object(Replayed, "exchange", lambda self, job: self._scheme.exchange(job)):
+    with mock.patch.object(Replayed, "exchange", lambda self, job: self.scheme.exchange(job)):
         assert on_ranks(ranks, work) == replayed
 
 

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from grace_dl import gpu_check
+from grace_dl.dist import grace_from_params
 from grace_dl.engine import self_check
 from grace_dl.framework import warn_of_copies
 from grace_dl.kernels.cuda import gpu, launcher
+from grace_dl.transports.in_process import Cluster
 from grace_dl.upstream import cuda, doctor, installed
-from support.gpus import needs_gpu, on_gpu, to_gpu
+from support.gpus import FIRST, needs_gpu, on_gpu, to_gpu
 from support.promises import exchange, fingerprint
 from support.threads import on_ranks
 
@@ -51,6 +53,25 @@ def test_a_faulty_kernel_costs_one_warning_and_no_wrong_result(spec, kernel, fau
     assert results("u8bit", on_gpu) == results("u8bit", lambda me: me)
 
 
+@pytest.mark.parametrize("kernel", ["subtract", "add_momentum", "outer_step", "select_largest_drift", "outer_step_at"])
+def test_a_faulty_kernel_of_updates_sends_them_to_the_cpu(kernel, monkeypatch):
+    monkeypatch.setattr(self_check, "fault_of", lambda *arguments: "")
+    monkeypatch.setitem(gpu._KERNELS, kernel, does_nothing)
+    weights = torch.nn.Parameter(to_gpu(torch.zeros(4)))
+    optimizer, grace = torch.optim.SGD([weights], lr=1), grace_from_params("topk:0.5,every=1,outer_lr=1")
+    grace.bind(Cluster(1).transports[0])
+    grace.follow(optimizer)
+    weights.grad = to_gpu(torch.tensor([1.0, 4, 2, 3]))
+    with pytest.warns(UserWarning, match="kernels of every failed .*an error of.*report"):
+        optimizer.step()
+    with grace.shared_weights():
+        assert weights.tolist() == [0, -4, 0, -3]
+
+
+def test_the_kernels_of_updates_pass():
+    assert self_check.fault_of_outer_step(True, FIRST, gpu.Gpu) == ""
+
+
 def test_a_full_gpu_is_no_verdict(monkeypatch):
     def full(*arguments):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
@@ -61,10 +82,11 @@ def test_a_full_gpu_is_no_verdict(monkeypatch):
     assert self_check._verdicts == {}
 
 
-def test_the_check_of_all_methods_names_the_faulty_one(monkeypatch):
+def test_the_check_of_all_methods_names_the_faulty_ones(monkeypatch):
     monkeypatch.setitem(gpu._KERNELS, "decode_powers", does_nothing)
-    (fault,) = gpu_check.faults(to_gpu(torch.ones(4, 4)))
-    assert "kernels of natural" in fault
+    monkeypatch.setitem(gpu._KERNELS, "outer_step_at", does_nothing)
+    of_gradients, of_updates = gpu_check.faults(to_gpu(torch.ones(4, 4)))
+    assert "kernels of natural" in of_gradients and "kernels of every" in of_updates
 
 
 def gpu_findings(monkeypatch):

@@ -60,7 +60,7 @@ def _count(grid: Table, classes: Table, counters: Ints, counts: Ints, before: In
     kinds = tl.arange(0, SLOTS)
     tl.store(own_slots(counts) + kinds, ((tl.sum(marks) >> (16 * kinds)) & 0xFFFF).to(tl.int32))
     if arrives_last(counters, tensor, size):
-        scan(counts, before, totals, tensor, start, size)
+        scan(counts, before, totals, tl.program_id(0), tensor, start, size)
 
 
 def _scan(gpu: Launcher, grid: Grid, classes: Arrays) -> tuple:

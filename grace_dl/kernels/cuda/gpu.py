@@ -21,6 +21,7 @@ from grace_dl.kernels.cuda import (
     low_rank,
     moves,
     narrow_entries,
+    outer,
     select,
     signs,
     sparse,
@@ -32,7 +33,7 @@ from grace_dl.kernels.cuda.tables import Keys
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 
-_MODULES = (bins, dense, fixed_point, levels, low_rank, narrow_entries, select, signs, sparse, Launcher)
+_MODULES = (bins, dense, fixed_point, levels, low_rank, narrow_entries, outer, select, signs, sparse, Launcher)
 _KERNELS = {name: vars(module)[name] for module in _MODULES for name in cpu.__all__ if name in vars(module)}
 
 
@@ -64,6 +65,10 @@ class Gpu(Device):
     def __init__(self, place: torch.device) -> None:
         self.place, self._launcher = place, Launcher(place)
         self.kernels = SimpleNamespace(**{name: partial(each, self._launcher) for name, each in _KERNELS.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no memory, since the launcher's tables hold the original's addresses."""
+        return Gpu, (self.place,)
 
     def describe(self) -> str:
         name = torch.cuda.get_device_name(self.place) if self.place.type == "cuda" else self.place

@@ -77,18 +77,24 @@ def ints(arrays: Table, tensor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _aligned(first: tl.tensor) -> tl.tensor:
+def aligned(first: tl.tensor) -> tl.tensor:
     """Rounds a pointer down to a multiple of four elements. A hint on the pointer itself would hold in all its uses."""
     unit: tl.constexpr = first.dtype.element_ty.primitive_bitwidth // 2
     return tl.multiple_of((first.to(tl.int64) // unit * unit).to(first.dtype), unit)
 
 
 @triton.jit
+def is_whole(first: tl.tensor, room: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """Whether so many elements can be moved four at a time."""
+    return (room >= count) & (aligned(first).to(tl.int64) == first.to(tl.int64))
+
+
+@triton.jit
 def load_block(array: tl.tensor, start: tl.tensor, size: tl.tensor, count: tl.constexpr = BLOCK) -> tl.tensor:
     """Zeros stand for what lies past the array's end. A whole, aligned block is read four elements at a time."""
     first, lanes = array + start, tl.arange(0, count)
-    if (size - start >= count) & (_aligned(first).to(tl.int64) == first.to(tl.int64)):
-        values = tl.load(_aligned(first) + lanes)
+    if is_whole(first, size - start, count):
+        values = tl.load(aligned(first) + lanes)
     else:
         values = tl.load(first + lanes, lanes < size - start, 0)
     return values
@@ -97,8 +103,8 @@ def load_block(array: tl.tensor, start: tl.tensor, size: tl.tensor, count: tl.co
 @triton.jit
 def store_block(array: tl.tensor, start: tl.tensor, size: tl.tensor, values: tl.tensor) -> None:
     first, lanes = array + start, tl.arange(0, values.shape[0])
-    if (size - start >= values.shape[0]) & (_aligned(first).to(tl.int64) == first.to(tl.int64)):
-        tl.store(_aligned(first) + lanes, values)
+    if is_whole(first, size - start, values.shape[0]):
+        tl.store(aligned(first) + lanes, values)
     else:
         tl.store(first + lanes, values, lanes < size - start)
 

@@ -38,15 +38,15 @@ def store_peak(peak: Ints, values: tl.tensor, counters: Ints, tensor: tl.tensor,
 
 
 @triton.jit
-def _programs_of_tensor(start: tl.tensor, size: tl.tensor) -> tuple:
-    first = tl.program_id(0) - start // BLOCK
+def _blocks_of_tensor(block: tl.tensor, start: tl.tensor, size: tl.tensor) -> tuple:
+    first = block - start // BLOCK
     return first, first + tl.maximum(size - 1, 0) // BLOCK + 1
 
 
 @triton.jit
 def total_of(partials: Doubles, start: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Adds up one slot of all programs of this one's tensor."""
-    first, end = _programs_of_tensor(start, size)
+    first, end = _blocks_of_tensor(tl.program_id(0), start, size)
     totals = tl.zeros([_AT_ONCE], tl.float64)
     for run in range(first, end, _AT_ONCE):
         programs = run + tl.arange(0, _AT_ONCE)
@@ -55,9 +55,11 @@ def total_of(partials: Doubles, start: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scan(counts: Ints, before: Ints, totals: Ints, tensor: tl.tensor, start: tl.tensor, size: tl.tensor) -> None:
-    """For each slot of this program's tensor: the counts of the blocks before each block, and of all."""
-    first, end = _programs_of_tensor(start, size)
+def scan(
+    counts: Ints, before: Ints, totals: Ints, block: tl.tensor, tensor: tl.tensor, start: tl.tensor, size: tl.tensor
+) -> None:
+    """For each slot of this block's tensor: the counts of the blocks before each block, and of all."""
+    first, end = _blocks_of_tensor(block, start, size)
     slots, carried = tl.arange(0, SLOTS), tl.zeros([SLOTS], tl.int32)
     for run in range(first, end, _AT_ONCE):
         programs = (run + tl.arange(0, _AT_ONCE))[:, None]
