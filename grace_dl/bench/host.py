@@ -15,7 +15,7 @@ from grace_dl.bench import options, outputs, resnet50
 from grace_dl.bench.outputs import Row, Rows
 from grace_dl.bench.turns import progress
 from grace_dl.compat.bucketed import COMMUNICATORS
-from grace_dl.compat.params import read_params
+from grace_dl.compat.params import UPDATES, read_params
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.methods.catalogue import CODECS
 from grace_dl.table import table
@@ -31,7 +31,7 @@ _MOST_GROWTH = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_methods(parser, ["fp16", *options.LEADING_METHODS, "threshold:0.01"])
+    options.add_methods(parser, ["fp16", *options.LEADING_METHODS, "topk:0.01,bits=2,every=1", "threshold:0.01"])
     parser.add_argument("--against", type=Path, metavar="PATH", help="another checkout of grace_dl, to time as well")
     options.add_steps(parser, 30)
     outputs.add_arguments(parser)
@@ -95,11 +95,13 @@ def _print(rows: Rows) -> None:
 def _varies(spec: str) -> bool:
     (name, _), _, (route, _) = read_params(spec)
     # Of the payloads whose size varies, only that one may be empty.
-    if route not in COMMUNICATORS or name not in CODECS or (CODECS[name].varying and name != "threshold"):
+    if route not in (*COMMUNICATORS, UPDATES) or name not in CODECS or (CODECS[name].varying and name != "threshold"):
         raise SettingsError(f"{spec!r} has no step that can be timed with no kernel run. Use `grace-dl bench cuda`.")
     from grace_dl.dist import grace_from_params
 
-    grace_from_params(spec)  # Or the worker would take a fault in it for an older checkout's.
+    # Built here, or the worker would take a fault in it for an older checkout's.
+    if getattr(grace_from_params(spec), "every", None) == "auto":
+        raise SettingsError(f"{spec!r} follows a link, and there is none here. Give every a number.")
     return CODECS[name].varying
 
 

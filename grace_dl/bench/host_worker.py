@@ -1,7 +1,7 @@
-"""What `grace-dl bench host` times: DDP's hook on host tensors that pass for a GPU's, with launches only counted.
+"""What `grace-dl bench host` times: DDP's hook, or a round of updates, with launches only counted.
 
-It also runs against other checkouts, so it imports nothing that they may lack. No value is ever read or written, and
-so a model's memory stays virtual.
+Host tensors pass for a GPU's. No value is ever read or written, and so a model's memory stays virtual. It also runs
+against other checkouts, so it imports at its top nothing that they may lack.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from grace_dl.dist import grace_from_params, register_hook
 from grace_dl.errors import SettingsError
 from grace_dl.kernels import torch_arrays
 from grace_dl.kernels.arrays import Array, place_of
-from grace_dl.kernels.cuda import gpu, launcher
+from grace_dl.kernels.cuda import launcher
 from grace_dl.methods.job import runs
 from grace_dl.torch import tensors
 from grace_dl.transports.base import Pending, Transport
@@ -36,6 +36,10 @@ _VALUES_IN_A_BUCKET = 25 * 2**18
 #: By then a step is recorded.
 _WARM_UP_STEPS = 4
 _counts: Counter[str] = Counter()
+
+
+def _on_gpu(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+    return torch_arrays.device_array(torch.empty(shape, dtype=dtype), _PLACE)
 
 
 class _Absent(Transport):
@@ -69,9 +73,7 @@ class _Absent(Transport):
         if place_of(words) is None:
             return Done(np.tile(words, self.size))
         if name not in self._rooms:
-            self._rooms[name] = torch_arrays.device_array(
-                torch.empty(self.size * len(words), dtype=torch.int32), _PLACE
-            )
+            self._rooms[name] = _on_gpu((self.size * len(words),), torch.int32)
         return self.sum(name, self._rooms[name])
 
 
@@ -89,6 +91,11 @@ class _Bucket:
 
     def gradients(self) -> list[torch.Tensor]:
         return [flat.view_as(each) for flat, each in zip(self.buffer().split(self._sizes), self.parameters())]
+
+
+class _Idle(torch.optim.Optimizer):
+    def step(self, closure: Any = None) -> Any:
+        pass
 
 
 def _backward_of(spec: str, shapes: list[list[int]], transport: Transport) -> Callable[[], None]:
@@ -109,17 +116,43 @@ def _backward_of(spec: str, shapes: list[list[int]], transport: Transport) -> Ca
     return backward
 
 
+def _step_of(spec: str, shapes: list[list[int]], transport: Transport) -> Callable[[], None]:
+    """The hooks around the step of an optimizer that itself does nothing."""
+    from grace_dl.compat.updates import exchange_of
+    from grace_dl.torch.updates import Follower
+    from grace_dl.torch.weights import TorchModel
+
+    grace: Any = grace_from_params(spec)
+    grace.bind(transport)
+    # Each of ResNet's convolutions has a BatchNorm, whose statistics a round averages too.
+    norms = [nn.BatchNorm2d(shape[0], affine=False) for shape in shapes if len(shape) == 4]
+    module = nn.ModuleList([nn.ParameterList(torch.empty(shape) for shape in shapes), *norms])
+    optimizer = _Idle(module.parameters(), {})
+    Follower(exchange_of(grace), TorchModel(grace.framework, [optimizer], module=module))
+    # The first step would compare and copy all weights.
+    with mock.patch("grace_dl.updates.alignment.checksum_of", lambda array: 0):
+        with mock.patch("grace_dl.updates.state.widened", lambda array: _on_gpu(array.shape, torch.float32)):
+            optimizer.step()
+
+    def steps(alive: Any = module) -> None:
+        for _ in range(grace.every):
+            optimizer.step()
+
+    return steps
+
+
 def _measure(spec: str, shapes: list[list[int]], ranks: int, steps: int) -> dict[str, Any]:
     transport, times = _Absent(ranks), []
     try:
         grace_from_params(spec)
     except SettingsError:  # An older checkout lacks one of its settings.
         spec = spec.partition(",")[0]
-    backward = _backward_of(spec, shapes, transport)
+    of_updates = getattr(grace_from_params(spec), "exchanges_updates", False)
+    step = (_step_of if of_updates else _backward_of)(spec, shapes, transport)
     for _ in range(_WARM_UP_STEPS + steps):
         _counts.clear()
-        times.append(milliseconds(backward))
-    buckets = len({name.split(".")[1] for name in transport.names})
+        times.append(milliseconds(step))
+    buckets = len({name.split(".")[3 if of_updates else 1] for name in transport.names})
     counts = {name: _counts[name] for name in ("launches", "downloads")}
     return {"spec": spec, "ms": min(times[_WARM_UP_STEPS:]), "buckets": buckets, **counts}
 
@@ -138,11 +171,12 @@ def main() -> None:
         (tensors, "gpu_of", lambda tensor: _PLACE),
         (launcher, "start", _launch),
         (torch_arrays, "download", _download),
-        (gpu.Gpu, "zeros", gpu.Gpu.empty),
+        (launcher.Launcher, "zeros", launcher.Launcher.empty),
     ]:
         setattr(owner, name, stand_in)
     with suppress(ImportError, AttributeError):  # An older checkout does not try its kernels first.
-        mock.patch("grace_dl.engine.self_check.fault_of", lambda *arguments: "").start()
+        for check in ("fault_of", "fault_of_updates"):
+            mock.patch(f"grace_dl.engine.self_check.{check}", lambda *arguments: "").start()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     print(json.dumps([_measure(**case) for case in json.load(sys.stdin)]))

@@ -58,6 +58,7 @@ def test_a_steady_step_keeps_to_its_launches_and_downloads_nothing(tmp_path, mon
     for row in fixed:
         assert row["few"]["buckets"] < row["few"]["launches"] == row["many"]["launches"] <= 64, row["method"]
         assert row["few"]["downloads"] == 0 and row["against"]["ms"] > 0
+    assert fixed[-1]["method"] == fixed[-1]["few"]["spec"] == "topk:0.01,bits=2,every=1"
     assert varying["few"]["downloads"] == varying["many"]["downloads"] == 2 * varying["few"]["buckets"]
     verdicts = re.findall(r"\| (?:met|missed) *\|$", capsys.readouterr().out, re.MULTILINE)
     assert len(verdicts) == 5 * len(fixed) + 1
@@ -68,7 +69,13 @@ def test_the_transformer_has_1_3_billion_parameters():
 
 
 @pytest.mark.parametrize(
-    "words, message", [(["adaq"], "bench cuda"), (["auto"], "bench cuda"), (["--against", "/"], "no checkout")]
+    "words, message",
+    [
+        (["adaq"], "bench cuda"),
+        (["auto"], "bench cuda"),
+        (["none,every=auto"], "a number"),
+        (["--against", "/"], "no checkout"),
+    ],
 )
 def test_what_cannot_be_timed_on_the_host_is_refused(words, message):
     with pytest.raises(GraceError, match=message):
