@@ -106,6 +106,14 @@ class Session:
         self._prefix = self._prefix or channel.new_name()
         return self._prefix
 
+    def registered_name(self) -> str:
+        """That of its registered tensors' collectives. Unlike `prefix`, a worker that has just joined has it too."""
+        channel, group = self.channel, next(iter(self.registered.values()), None)
+        if group is None:
+            return self.prefix()
+        group.name = group.name or channel.new_name()
+        return group.name
+
     def register(self, named: Sequence[tuple[str, Tensor]], read_store: Callable[[], StateStore]) -> None:
         described = [(name, *inputs.describe(self.framework, tensor, name)) for name, tensor in named]
         shapes = {name: shape for name, shape, _ in described}

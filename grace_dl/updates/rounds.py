@@ -53,7 +53,7 @@ class Rounds:
     def __init__(self, session: Session, state: UpdateState, members: Members, make_scheme: MakeScheme) -> None:
         self._session, self.state, self.members, self._make_scheme = session, state, members, make_scheme
         # Bytes are counted as they are encoded, so that `stats` does not depend on a background thread's progress.
-        self.channel, self.name = session.channel.uncounted(), f"{session.prefix()}.updates"
+        self.channel, self.name = session.channel.uncounted(), f"{session.registered_name()}.updates"
         self.plans: Plans | None = None
         self._in_flight: Transfer | None = None
         self._must_realign = False

@@ -1,5 +1,6 @@
-"""Training goes on when workers come and go. Both jobs mostly wait, so they run together."""
+"""Training goes on when workers come and go. The jobs mostly wait, so they run together."""
 
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,28 +9,44 @@ import pytest
 import torch
 
 from support.launch import BIN, OWN_NETWORK, run
+from updates.harness import Expected, assert_close, assert_identical
 
 HERE = Path(__file__).parent
 #: Horovod drops whole hosts, so each worker has its own spelling of loopback.
 HOSTS = ["localhost", "127.0.0.1", "127.0.1", "127.1"]
+UPDATES = "topk:0.1,every=3,outer_lr=1.4,outer_momentum=0.5,overlap=true"
 
 
-def under_horovodrun(folder):
-    """Each host's records, by the job's stage: two workers, four, three, two again, one."""
+def run_elastically(folder, *worker):
     (folder / "hosts").write_text("".join(f"{host}:1\n" for host in HOSTS[:2]))
     discover = folder / "discover"
     discover.write_text(f"#!/bin/sh\ncat '{folder}/hosts'\n")
     discover.chmod(0o755)
     command = [BIN / "horovodrun", "-np", 2, "--min-np", 1, "--max-np", 4, "--host-discovery-script", discover]
     command += ["--network-interface", "lo", "--elastic-timeout", 12, "--gloo-timeout-seconds", 300]
-    run([*OWN_NETWORK, *command, sys.executable, HERE / "elastic_worker.py", folder, *HOSTS], linger=30)
+    run([*OWN_NETWORK, *command, sys.executable, *worker], linger=30)
+
+
+def by_stage(records_by_host):
     stages = {}
-    for host in HOSTS:
-        for record in torch.load(folder / f"{host}.pt", weights_only=False):
+    for host, records in records_by_host.items():
+        for record in records:
             if record["event"] == "start":
                 stage = stages.setdefault((record["step"], record["size"]), {}).setdefault(host, [])
             stage.append(record)
     return [stages[key] for key in sorted(stages)]
+
+
+def under_horovodrun(folder):
+    """Each host's records, by the job's stage: two workers, four, three, two again, one."""
+    run_elastically(folder, HERE / "elastic_worker.py", folder, *HOSTS)
+    return by_stage({host: torch.load(folder / f"{host}.pt", weights_only=False) for host in HOSTS})
+
+
+def with_updates(folder):
+    """The same, of two workers, three, two again and one."""
+    run_elastically(folder, HERE / "elastic_updates_worker.py", folder, UPDATES, *HOSTS[:3])
+    return by_stage({host: pickle.loads((folder / host).read_bytes()) for host in HOSTS[:3]})
 
 
 def under_torchrun(folder):
@@ -41,9 +58,10 @@ def under_torchrun(folder):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(3) as pool:
         yield {
             "horovod": pool.submit(under_horovodrun, tmp_path_factory.mktemp("horovod")),
+            "updates": pool.submit(with_updates, tmp_path_factory.mktemp("updates")),
             "torchrun": pool.submit(under_torchrun, tmp_path_factory.mktemp("torchrun")),
         }
 
@@ -93,6 +111,25 @@ def test_each_worker_goes_on_with_its_own_committed_memory_and_a_new_one_with_no
             committed = at(before[host], start["step"])["memories"][grace]
             assert committed.any()
             torch.testing.assert_close(start["memories"][grace], max(len(after) / len(before), 1) * committed)
+
+
+def test_updates_follow_the_rule_from_the_new_rank_0s_commit_as_workers_join_leave_and_die(jobs):
+    stages, expected, ranks = jobs["updates"].result(), Expected(UPDATES, 2), {}
+    assert [len(stage) for stage in stages] == [2, 3, 2, 1]
+    ends = [steps_of(stage)[0] for stage in stages[1:]] + [steps_of(stages[-1])[-1]]
+    for stage, end in zip(stages, ends):
+        earlier, ranks = ranks, {host: records[0]["rank"] for host, records in stage.items()}
+        expected.continue_from(earlier.get(min(ranks, key=ranks.get), 0), len(stage))
+        assert end - expected.steps >= 6
+        for step in range(expected.steps, end + 1):
+            records = [at(each, step) for each in stage.values()]
+            expected.train(step - expected.steps)
+            for record in records:
+                assert record["counted"] == step
+                assert_close(record["weights"], {name: held[record["rank"]] for name, held in expected.held.items()})
+                if step:
+                    assert_identical(record["shared"], records[0]["shared"])
+                    assert_close(record["shared"], {name: rule.shared for name, rule in expected.rules.items()})
 
 
 def test_torchrun_restarts_on_more_and_fewer_nodes_and_loses_nothing(jobs):
