@@ -17,6 +17,7 @@ from grace_dl import GraceError
 from grace_dl.compat.communicator import session_of
 from support.launch import serve
 from support.real_job import RealJob, before_collective, listening_addresses
+from updates.harness import Run, Site
 
 job = RealJob(sys.argv[1])
 ODD = job.rank == 1
@@ -158,6 +159,21 @@ def silence(spec, collective):
     return found
 
 
+def silent_in_updates(when):
+    is_upstream = job.transport != "distributed"
+    site = Site(job, job.transport if is_upstream else "plain", ".")
+    options = {} if is_upstream else {"group": torch.distributed.new_group()}
+    run = Run(site, f"{SPEC},every=2,overlap={when == 'with overlap'},timeout=120", **options)
+    run.train(0 if when == "at the first step" else 3)
+    job.meet()
+    run.grace.timeout, found = 0.3, None
+    if not ODD:
+        action = run.settled if when == "in settle" else partial(run.train, 4)
+        found = outcome(action), outcome(action)
+    job.meet()
+    return found
+
+
 def listeners():
     job.meet()
     return listening_addresses()
@@ -188,6 +204,7 @@ CASES = {
     **(ON_HOROVOD if job.transport == "horovod" else {}),
     "Ctrl-C": control_c,
     **{f"silence {point}": partial(silence, *point) for point in json.loads(sys.argv[2])},
+    **{f"updates {when}": partial(silent_in_updates, when) for when in json.loads(sys.argv[3])},
 }
 serve(CASES, job.rank)
 job.meet()

@@ -27,6 +27,7 @@ DIFFERENCES = {
 #: Two buckets: the check, then one gather or two sums for each.
 COLLECTIVES = {"topk:0.25": 3, "efsignsgd": 3, "none": 3, "powersgd:1": 5}
 POINTS = [[spec, number] for spec, count in COLLECTIVES.items() for number in range(count)]
+MOMENTS = ["at the first step", "in a round", "with overlap", "in settle"]
 on_each_transport = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
@@ -34,7 +35,8 @@ on_each_transport = pytest.mark.parametrize("transport", TRANSPORTS)
 def outcomes(transport):
     worker = Path(__file__).with_name("living_worker.py")
     start = [*OWN_NETWORK, *launcher(transport, 3)]
-    return run_cases(lambda command: run([*start, *command], timeout=400), worker, transport, json.dumps(POINTS))
+    arguments = transport, json.dumps(POINTS), json.dumps(MOMENTS)
+    return run_cases(lambda command: run([*start, *command], timeout=400), worker, *arguments)
 
 
 @on_each_transport
@@ -56,6 +58,15 @@ def test_a_step_that_a_rank_leaves_changes_nothing_or_is_not_built_on(transport,
     for found in (first, third):
         assert found["step"][0] == "TransportError" and "within 0.3 s" in found["step"][1]
         assert ("no longer line up" if found["as_before"] else "failed halfway") in found["next_step"][1]
+
+
+@on_each_transport
+@pytest.mark.parametrize("when", MOMENTS)
+def test_a_silent_rank_ends_an_exchange_of_updates_and_nothing_builds_on_it(transport, when):
+    first, _, third = outcomes(transport)[f"updates {when}"]
+    for (kind, message, _), (_, refusal, _) in (first, third):
+        assert kind == "TransportError" and "within 0.3 s" in message
+        assert "no longer line up" in refusal or "failed halfway" in refusal
 
 
 @on_each_transport
