@@ -88,7 +88,7 @@ class Codec(Configured, ABC):
     votes: ClassVar[bool] = False
     #: `encode` hands the batch's `feed` to the first kernel that reads the values or their peaks.
     takes_feed: ClassVar[bool] = False
-    #: On the CPU, `encode` can subtract the batch's `shared` weights on its way.
+    #: `encode` can subtract the batch's `shared` weights on its way.
     takes_drift: ClassVar[bool] = False
     #: `decode` adds up all the payloads at the batch's `offsets`, in one pass over the result.
     decodes_together: ClassVar[bool] = False

@@ -56,6 +56,13 @@ class Exchange:
         self._replaced: set[str] = set()
         self._stopwatch: Stopwatch | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy follows no optimizer, as a copy of the optimizer has no hooks. It has the state, as if just loaded."""
+        saved = saving.Saved(checkpoint.unseal(self._read_store(), self.state_dict())) if self._rounds else self._saved
+        unbound = dict.fromkeys(["_members", "_set_aside", "_rounds", "_stopwatch"])
+        state = UpdateState(self.state.steps, self.state.choice)
+        return {**vars(self), **unbound, "_saved": saved, "_replaced": set(), "state": state}
+
     @property
     def steps(self) -> int:
         return self.state.steps

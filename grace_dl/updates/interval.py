@@ -12,7 +12,7 @@ from typing import Callable, Iterator, Sequence
 _MOST_WAITING = 0.05
 #: The first rounds compile kernels and fault buffers in.
 _UNTIMED_ROUNDS, _TIMED_ROUNDS = 2, 7
-#: The longest interval in DiLoCo's own experiments that cost no loss.
+#: DiLoCo's own interval.
 _LONGEST = 500
 
 

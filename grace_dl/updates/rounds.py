@@ -58,10 +58,6 @@ class Rounds:
         self._in_flight: Transfer | None = None
         self._must_realign = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy makes its own plans, whose views and recorded launches know the original's memory."""
-        return {**vars(self), "plans": None}
-
     def alignment(self) -> Alignment:
         wait_for_senders(self.channel)
         return Alignment(self.channel, f"{self.name}.align", self._session.timeout, self.members)

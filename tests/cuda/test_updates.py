@@ -13,6 +13,7 @@ from torch import nn
 from grace_dl.compat.updates import exchange_of
 from grace_dl.dist import grace_from_params
 from grace_dl.engine import self_check
+from grace_dl.errors import GraceError
 from grace_dl.kernels.arrays import on_host
 from grace_dl.kernels.cuda import gpu, launcher
 from grace_dl.kernels.host import HOST
@@ -212,7 +213,10 @@ def test_a_copy_of_the_grace_object_leaves_the_originals_memory_alone():
     trainer.steps(2 * UNTIL_REPLAYED - 1)
     trainer.note_shared()
     before = [trainer.history[-2][0], trainer.history[-1][0]]
-    copy.deepcopy(trainer.grace, {id(transport): transport}).settle()
+    other = copy.deepcopy(trainer.grace, {id(transport): transport})
+    assert other.state_dict()["checksum"] == trainer.grace.state_dict()["checksum"]
+    with pytest.raises(GraceError, match="needs the optimizer"):
+        other.settle()
     trainer.note()
     trainer.note_shared()
     assert_same_bits([trainer.history[-2][0], trainer.history[-1][0]], before)
