@@ -12,6 +12,7 @@ from grace_dl.dist.registration import attach, uncompiled
 from grace_dl.dist.updates import attach_updates
 from grace_dl.errors import SettingsError
 from grace_dl.torch.tensors import TorchOnUpstreams
+from grace_dl.torch.updates import end_updates_of
 from grace_dl.transports.base import Transport
 from grace_dl.transports.torch_distributed import TorchDistributedTransport
 
@@ -88,7 +89,9 @@ def enable(model: nn.Module, spec: Any = None, optimizer: Any = None, group: Any
     grace: Any = grace_from_params(spec) if not spec or isinstance(spec, (str, Mapping)) else spec
     if getattr(grace, "exchanges_updates", False):
         attach_updates(model, grace, optimizer, group)
-    elif not getattr(grace, "is_off", False):
+    elif getattr(grace, "is_off", False):
+        end_updates_of(model)
+    else:
         own_group = getattr(uncompiled(model), "process_group", None)
         if own_group is None or group not in (None, own_group):
             raise SettingsError(

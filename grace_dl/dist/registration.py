@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from grace_dl.dist.hook import Hook
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.torch.eager import eager
+from grace_dl.torch.updates import end_updates_of
 
 if not hasattr(dist, "get_global_rank"):
     raise GraceError(
@@ -48,11 +49,6 @@ def refuse_unserved_modes(model: DistributedDataParallel, what: str) -> None:
             raise SettingsError(f"{what} cannot be combined with {reason}, or train without compression.")
 
 
-def stay_local(ddp: Any, *_: Any) -> None:
-    """As `no_sync()`. Loops that accumulate gradients set these back by hand, so it is also a forward hook."""
-    ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
-
-
 def uncompiled(model: Any) -> Any:
     while not isinstance(model, DistributedDataParallel) and hasattr(model, "_orig_mod"):
         model = model._orig_mod
@@ -76,8 +72,7 @@ def attach(model: Any, grace: Any) -> Any:
     if any(other is grace and served.module is not model.module for served, other in _served.items()):
         raise SettingsError("This grace object serves another model already. Give each model its own.")
     refuse_unserved_modes(model, "register_hook")
-    if stay_local in model._forward_pre_hooks.values():
-        raise SettingsError("This model exchanges updates, so DDP hands over no gradients. Build it anew for those.")
+    end_updates_of(model)
     hook = Hook(model, grace)
     try:
         model.register_comm_hook(hook, _run)

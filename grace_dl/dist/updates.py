@@ -10,12 +10,22 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from grace_dl.compat.updates import Updates, exchange_of
-from grace_dl.dist.registration import refuse_unserved_modes, stay_local, uncompiled
+from grace_dl.dist.registration import refuse_unserved_modes, uncompiled
 from grace_dl.dist.side_group import group_for_updates
 from grace_dl.errors import SettingsError
 from grace_dl.torch.updates import Follower
-from grace_dl.torch.weights import TorchModel
+from grace_dl.torch.weights import ModuleHook, TorchModel
 from grace_dl.transports.torch_distributed import TorchDistributedTransport
+
+
+class _Syncs(ModuleHook):
+    """Puts each forward pass under `no_sync()`, whatever the script sets. A copy, made between two, averages."""
+
+    def __init__(self, syncs: bool) -> None:
+        self._syncs = syncs
+
+    def __call__(self, ddp: Any, *_: Any) -> None:
+        ddp.require_backward_grad_sync = ddp.require_forward_param_sync = self._syncs
 
 
 def attach_updates(model: nn.Module, grace: Updates, optimizer: Any, group: Any) -> None:
@@ -34,12 +44,12 @@ def attach_updates(model: nn.Module, grace: Updates, optimizer: Any, group: Any)
     followed = TorchModel(grace.framework, optimizers, module=module)
     group = group or (wrappers[0].process_group if wrappers else dist.group.WORLD)
     own_group = group_for_updates(group, optimizers[0].param_groups[0]["params"][0].device)
-    grace.bind(TorchDistributedTransport(own_group), framework="torch")
-    followed.may_use_threads = own_group is not group
+    transport = TorchDistributedTransport(own_group)
+    transport.allows_threads = own_group is not group
+    grace.bind(transport, framework="torch")
     Follower(exchange_of(grace), followed, partial(_refuse_join, wrappers))
     for ddp in wrappers:
-        stay_local(ddp)
-        ddp.register_forward_pre_hook(stay_local)
+        followed.handles += [ddp.register_forward_pre_hook(_Syncs(False)), ddp.register_forward_hook(_Syncs(True))]
         # A static graph averages its first gradients even under no_sync().
         ddp._static_graph_delay_allreduce_enqueued = True
 

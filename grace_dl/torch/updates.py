@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import warnings
 import weakref
@@ -20,6 +21,7 @@ _SUPPORTS_SCALING, _IS_UNSCALED_HERE = "_step_supports_amp_scaling", "_grace_uns
 #: A GAN's critic usually takes five steps for each of the generator's.
 _MOST_STRAY_STEPS = 10
 _followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+_numbers = itertools.count()
 
 
 class Follower:
@@ -28,7 +30,7 @@ class Follower:
     def __init__(self, exchange: Exchange, model: TorchModel, check_wrapper: Callable[[], None] | None = None) -> None:
         self._exchange, self._model, self._check_wrapper = exchange, model, check_wrapper
         self._hidden: list[tuple[torch.Tensor, Any]] = []
-        self._is_replaced, self._stray_steps = False, 0
+        self._is_replaced, self._stray_steps, self.number = False, 0, next(_numbers)
         exchange.follow(model)
         for other in list(_followers):
             if other._exchange is exchange or any(map(other._is_trained_by, model.optimizers)):
@@ -57,11 +59,19 @@ class Follower:
         self._is_replaced = True
         self._model.remove_hooks()
         for optimizer, *handles in self._handles:
-            for handle in handles if _is_among(optimizer, successor.optimizers) else ():
-                handle.remove()
+            if _is_among(optimizer, successor.optimizers):
+                for handle in handles:
+                    handle.remove()
+                if vars(optimizer).pop(_IS_UNSCALED_HERE, False):
+                    del vars(optimizer)[_SUPPORTS_SCALING]
+
+    def end_if_on(self, module: torch.nn.Module) -> None:
+        if not set(map(id, module.parameters())).isdisjoint(map(id, self._model.parameters)):
+            self._exchange.end()
+            self._give_way(self._model)
 
     def note_step_of(self, optimizer: Any) -> None:
-        if _is_among(optimizer, self._model.optimizers):
+        if _is_among(optimizer, self._model.optimizers[-1:]):
             self._stray_steps = 0
         elif self._stray_steps <= _MOST_STRAY_STEPS and self._is_trained_by(optimizer):
             self._stray_steps += 1
@@ -69,7 +79,7 @@ class Follower:
                 warnings.warn(
                     f"A {type(optimizer).__name__} trains the model, but every counts the steps of another optimizer, "
                     "which is not stepping. So nothing is exchanged, and the ranks drift apart. Pass this one to "
-                    "enable() or DistributedOptimizer.",
+                    "enable(), alone or as the last of a list, or to DistributedOptimizer.",
                     stacklevel=2,
                 )
 
@@ -112,6 +122,12 @@ class Follower:
             inverse = scale.double().reciprocal().float().reshape(())
             for _, gradient in gradients:
                 gradient.mul_(inverse.to(gradient.device))
+
+
+def end_updates_of(module: torch.nn.Module) -> None:
+    """Called on all ranks: settles an exchange of this module's updates, if there is one, and takes its hooks off."""
+    for follower in sorted(_followers, key=lambda each: each.number):
+        follower.end_if_on(module)
 
 
 @eager

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import logging
 import weakref
+from functools import partial
 from typing import Any, Callable, Iterable, Sequence
 
 import torch
@@ -23,7 +25,14 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-class _LoadHook:
+class ModuleHook:
+    """A copy or a pickle of the module gets a function that does nothing instead, and loads without this package."""
+
+    def __reduce__(self) -> Any:
+        return partial, (logging.getLogger("grace_dl").log, logging.NOTSET)
+
+
+class _LoadHook(ModuleHook):
     """Says which of a module's own tensors `load_state_dict` is about to replace."""
 
     def __init__(self, model: TorchModel, module: nn.Module) -> None:
@@ -37,10 +46,6 @@ class _LoadHook:
             if own.get(key) is not None and getattr(loaded.get(key), "shape", None) == own[key].shape:
                 own[key].detach().copy_(loaded[key])
         self._model.on_load([own[key] for key in loaded])
-
-    def __reduce__(self) -> Any:
-        """A copy or a pickle of the model gets a function that does nothing, and that loads without this package."""
-        return getattr, ("", "format")
 
 
 class TorchModel(Model):
@@ -63,12 +68,14 @@ class TorchModel(Model):
         self._complex: list[torch.Tensor] = []
         self._buffers: list[tuple[dict[str, Any], str]] = []
         self._owners: list[tuple[str, nn.Module]] = []
+        #: Those of hooks on a wrapper around the model.
+        self.handles: list[Any] = []
         self._load_hooks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._signature: Any = None
         self.tensors()
 
     def remove_hooks(self) -> None:
-        for handle in self._load_hooks.values():
+        for handle in [*self.handles, *self._load_hooks.values()]:
             handle.remove()
 
     def tensors(self) -> Tensors:
@@ -81,7 +88,8 @@ class TorchModel(Model):
         counts = [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
         # Moving a model replaces its buffers, and leaves our real views of complex parameters behind.
         places = [id(table.get(key)) for table, key in self._buffers] + [each.data_ptr() for each in self._complex]
-        return counts, [each.requires_grad for each in self.parameters], places
+        ties = len(set(map(torch.Tensor.data_ptr, self.parameters)))
+        return counts, [each.requires_grad for each in self.parameters], places, ties
 
     def _find_tensors(self) -> Tensors:
         own = self._module.named_parameters() if self._module is not None else ()
@@ -89,8 +97,7 @@ class TorchModel(Model):
         for index, tensor in enumerate(each for optimizer in self.optimizers for each in parameters_of(optimizer)):
             named.setdefault(id(tensor), (self._names.get(id(tensor), f"optimizer.{index}"), tensor))
         found = Tensors({}, {}, {})
-        for name, tensor in named.values():
-            _require_whole(name, tensor)
+        for name, tensor in _once_each(list(named.values())):
             real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
             (found.parameters if tensor.requires_grad else found.others)[name] = real
         if self._module is not None:
@@ -121,6 +128,28 @@ class TorchModel(Model):
 
     def commit(self, array: Array, tensor: torch.Tensor) -> None:
         self._framework.write_back(array, tensor)
+
+
+def _once_each(named: list[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    """Two parameters in the same memory are tied too. Stepping it twice would make training diverge."""
+    for name, tensor in named:
+        _require_whole(name, tensor)
+    by_place: dict[Any, tuple[str, torch.Tensor]] = {}
+    for name, tensor in sorted(named, key=lambda pair: not pair[1].requires_grad):
+        by_place.setdefault((tensor.data_ptr(), tensor.numel() or name), (name, tensor))
+    trained = sorted(
+        (tensor.data_ptr(), tensor.numel() * tensor.element_size(), name)
+        for name, tensor in by_place.values()
+        if tensor.requires_grad and tensor.is_contiguous() and tensor.numel()
+    )
+    for (start, length, name), (next_start, _, other) in zip(trained, trained[1:]):
+        if next_start < start + length:
+            raise SettingsError(
+                f"every cannot serve {name!r} and {other!r}, which share a part of their memory. Keep one parameter, "
+                "and take the slice in forward()."
+            )
+    kept = {name for name, _ in by_place.values()}
+    return [pair for pair in named if pair[0] in kept]
 
 
 def _modules_holding(named: dict[int, tuple[str, torch.Tensor]]) -> list[tuple[str, nn.Module]]:

@@ -54,6 +54,8 @@ class Transport(ABC):
     summable = frozenset({"float16", "float32", "float64"})
     has_broadcast = False
     has_alltoall = False
+    #: A thread may start collectives at any moment, without upsetting the script's own.
+    allows_threads = True
     #: The upstream waits for the other ranks when the process exits.
     blocks_exit = True
 

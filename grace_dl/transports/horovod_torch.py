@@ -55,6 +55,9 @@ class _Started(Pending):
 
 
 class HorovodTorchTransport(HorovodTransport):
+    # Horovod names an unnamed collective by how many others this rank has started before it.
+    allows_threads = False
+
     has_alltoall = hasattr(hvd, "alltoall_async")
 
     def __init__(self, process_set: Any = None) -> None:

@@ -81,14 +81,17 @@ class Alignment:
             found = {each[0].get(name) for each in by_rank}
             if len(found) > 1 and None not in found:
                 outdated.add(name)
-                self._move(state, name, self._broadcast(on_host(state.shared[name]), min(roots, default=0)))
+                shared = self._broadcast(on_host(state.shared[name]), min(roots, default=0))
+                self._move(state, name, shared, keeps_drift=not roots or self._channel.transport.rank in roots)
         state.announced = set()
         state.waiting = {name: update for name, update in state.waiting.items() if name not in outdated}
         return bool(outdated)
 
-    def _move(self, state: UpdateState, name: str, shared: np.ndarray) -> None:
+    def _move(self, state: UpdateState, name: str, shared: np.ndarray, keeps_drift: bool) -> None:
         """The weights move along, unless the script has already sent them there. Statistics are averaged anyway."""
         tensor, old, state.shared[name] = self._members.tensors[name], on_host(state.shared[name]), shared
         weights = state.weights_of(self._model, name, tensor)
         if name not in self._members.statistics and np.abs(weights - old).sum() < np.abs(weights - shared).sum():
-            state.set_weights(self._model, name, tensor, np.asarray(shared + (weights - old)))
+            state.set_weights(
+                self._model, name, tensor, np.asarray(shared + (weights - old)) if keeps_drift else shared
+            )

@@ -52,8 +52,8 @@ class Exchange:
         self.due, self._saved = 1, saved
         #: None until the first step.
         self._rounds: Rounds | None = None
-        #: The parameters that have been loaded or broadcast since the last step.
-        self._replaced: set[str] = set()
+        #: The parameters that have been loaded or broadcast since the last step, with their checksums each time.
+        self._replaced: dict[str, list[int]] = {}
         self._stopwatch: Stopwatch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class Exchange:
         saved = saving.Saved(checkpoint.unseal(self._read_store(), self.state_dict())) if self._rounds else self._saved
         unbound = dict.fromkeys(["_members", "_set_aside", "_rounds", "_stopwatch"])
         state = UpdateState(self.state.steps, self.state.choice)
-        return {**vars(self), **unbound, "_saved": saved, "_replaced": set(), "state": state}
+        return {**vars(self), **unbound, "_saved": saved, "_replaced": {}, "state": state}
 
     @property
     def steps(self) -> int:
@@ -85,9 +85,12 @@ class Exchange:
 
     def restart(self, names: Iterable[str]) -> None:
         """The shared weights start anew from what these tensors hold at the next step, unless a state is loaded too."""
-        if self._rounds and self._set_aside is None:
+        if self._set_aside is not None:
+            self._session.warn_once("Weights that are loaded inside shared_weights() are dropped when it ends.")
+        elif self._rounds:
             members, names = self._rounds.members, set(names)
-            self._replaced |= names - members.statistics
+            for name in names & members.tensors.keys() - members.statistics:
+                self._replaced.setdefault(name, []).append(checksum_of(members.read(name)))
             # The next forward pass would make them differ between the ranks.
             self._start_anew(names & members.statistics)
 
@@ -120,6 +123,12 @@ class Exchange:
         for name, tensor in members.tensors.items():
             state.set_weights(members.model, name, tensor, on_host(state.shared[name]))
         rounds.alignment().copy_tensors(members.others, 0)
+
+    def end(self) -> None:
+        if self._rounds:
+            self.settle()
+        self._members = None
+        self._reset(None)
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -164,7 +173,7 @@ class Exchange:
 
     def drop_what_is_lost(self) -> None:
         """After the ranks of an elastic job have changed. What a round did not deliver is still in the weights."""
-        self._replaced = set()
+        self._replaced = {}
         if self._rounds:
             self._rounds.drop_if_lost()
 
@@ -184,13 +193,18 @@ class Exchange:
             rounds.unpack()
             rounds.members = members
             state.forget(state.shared.keys() - members.tensors.keys())
-            self._replaced |= members.tensors.keys() - state.shared.keys()
+            self._replaced.update({name: [] for name in members.tensors.keys() - state.shared.keys()})
         return members
 
     def _take_replaced(self) -> None:
         if self._replaced and self._set_aside is None:
-            self._start_anew(self._replaced)
-            self._replaced = set()
+            self._start_anew({name for name, checksums in self._replaced.items() if not self._is_back(name, checksums)})
+            self._replaced = {}
+
+    def _is_back(self, name: str, checksums: list[int]) -> bool:
+        """Whether the script has loaded other weights for a while, such as an average to evaluate, and then its own."""
+        is_known = name in self.state.shared and len(set(checksums)) > 1
+        return is_known and checksums[0] == checksum_of(self.members.read(name))
 
     def _start_anew(self, names: set[str]) -> None:
         assert self._rounds

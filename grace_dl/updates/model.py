@@ -25,8 +25,6 @@ class Model(ABC):
 
     #: Whether the optimizer's step has the same size however large the gradient is, as Adam's has.
     normalises: bool
-    #: False if the script's own collectives share the transport's order, so that no thread may start ours.
-    may_use_threads = True
 
     @abstractmethod
     def tensors(self) -> Tensors:

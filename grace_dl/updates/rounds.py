@@ -135,7 +135,7 @@ class Rounds:
             rule = AVERAGE_STATISTICS if section.specs[0].name in members.statistics else order.rule(section.method)
             return job_of(section, order.store, rule, state.tables, weights, members.tensors)
 
-        in_background = not waits and device is HOST and members.model.may_use_threads
+        in_background = not waits and device is HOST and self.channel.transport.allows_threads
         with self._interruptible():
             transfer.encode([plans.parameters, plans.statistics], job, in_background)
             with order.stopwatch.waiting() if order.stopwatch else nullcontext():

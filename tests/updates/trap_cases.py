@@ -94,7 +94,7 @@ def nothing_is_sent_between_rounds(site):
     assert [each.tolist() for each in site.gather(run.module.seen - Net().seen)] == [[10, 10], [19, 19], [28, 28]]
 
 
-@cases.on()
+@cases.on("ddp", "plain", "byteps")
 def with_overlap_a_late_rank_is_not_waited_for_until_the_next_round(site):
     run = Run(site, BOTH[1]).train(5)
     if site.rank:
