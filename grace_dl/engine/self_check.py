@@ -146,5 +146,5 @@ def _sparse_outer_step(device: Device) -> dict[str, Array]:
         values.append([device.zeros((spec.size // 4,), FLOAT32) for spec in _SPECS])
         positions.append([device.zeros((spec.size // 4,), INT32) for spec in _SPECS])
         device.kernels.select_largest_drift(own, shared, positions[-1], values[-1], peaks)
-    device.kernels.outer_step_at(values, positions, 1, weights[1], shared, 1.4, 0.8)
+    device.kernels.outer_step_at(values, positions, 1, weights[1], shared, 1.4, 0.8, 0.7)
     return _named(entries=values[1], weights=weights[1], shared=shared)

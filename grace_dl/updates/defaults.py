@@ -16,6 +16,9 @@ from grace_dl.updates.rule import Rule, Schedule
 _LR_WITH_MOMENTUM = 0.7
 #: Above it the rule can diverge.
 _LARGEST_LR = 2.0
+#: Ranks that all send a position may all have reached the optimum there. So the step stays below twice their entry.
+#: With overlap, the next round's senders have not seen that step yet, and add theirs.
+_LONGEST_STEP, _LONGEST_STEP_WITH_OVERLAP = 1.8, 1.5
 #: The outer rate rises in stairs, since a GPU replays a round only while the rate stays the same.
 _RAMP_STEPS, _STAIR_STEPS = 1000, 50
 #: Up to this ratio an entry waits many rounds for its turn.
@@ -72,7 +75,9 @@ def rule_for(schedule: Schedule, codec: Codec | None, now: Situation) -> Rule:
     # An entry lags from zero up to what is sent. Sending more than there is centres that lag on zero.
     overshoot = 1.5 if now.every == 1 else 1.25 if now.normalises else 1.0
     early = _EARLY if schedule.overlap and now.every > 1 else 0.0
-    return Rule(lr * overshoot, own=overshoot * (1 - early), own_early=overshoot * early)
+    rule = Rule(lr * overshoot, own=overshoot * (1 - early), own_early=overshoot * early)
+    longest = _LONGEST_STEP_WITH_OVERLAP if schedule.overlap else _LONGEST_STEP
+    return rule._replace(limit=longest / rule.lr) if rule.lr > longest else rule
 
 
 def _outer_lr(density: float, now: Situation) -> float:

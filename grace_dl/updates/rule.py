@@ -21,6 +21,8 @@ class Rule(NamedTuple):
     #: The multiples of its own payload that a rank takes out of its weights as the round is applied, and as it is sent.
     own: float = 1.0
     own_early: float = 0.0
+    #: For top-k: a position's mean is held within so many times the largest entry there. Above 1 that changes nothing.
+    limit: float = 2.0
 
 
 AVERAGE, AVERAGE_STATISTICS = Rule(1.0), Rule(1.0, keeps_sign=True)

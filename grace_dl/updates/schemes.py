@@ -10,6 +10,7 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
+from grace_dl.kernels.arrays import on_host
 from grace_dl.kernels.dtypes import FLOAT64, HALVES
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.base import Batch, Codec, Fields, Scheme
@@ -136,7 +137,20 @@ class GatheredUpdates(UpdateScheme):
         means, sent, inbox = _room(job, span, "mean"), _room(job, span, "drift"), self._inbox
         decode_mean(self._codec, inbox.messages, Batch(job, span, means, offsets=inbox.offsets), 1.0)
         self._codec.decode(inbox.messages[job.rank].fields(span), Batch(job, span, sent), job.rule.own, False)
-        return means, sent
+        return (self._limited(job, span, means) if job.rule.limit <= 1 else means), sent
+
+    def _limited(self, job: Job, span: slice, means: Arrays) -> Arrays:
+        """As the sparse kernel does it. Only float64 weights and checkpoints come here, so it works on the host."""
+        assert isinstance(self._codec, Entries)
+        entries = self._codec.entries_of([each.fields(span) for each in self._inbox.messages], Batch(job, span, means))
+        limited = []
+        for index, mean in enumerate(map(on_host, means)):
+            bounds = np.zeros_like(mean)
+            for values, positions in entries:
+                np.maximum.at(bounds, on_host(positions[index]), np.abs(on_host(values[index])))
+            bounds *= np.float32(job.rule.limit)
+            limited.append(np.clip(mean, -bounds, bounds))
+        return limited
 
     def apply(self, job: Job, span: slice) -> None:
         if job.rule.momentum or not (isinstance(self._codec, Entries) and _has_sparse_kernels(job, span)):
@@ -160,7 +174,7 @@ class GatheredUpdates(UpdateScheme):
         with _flat_weights(job, span, writes=True) as weights:
             values, positions = zip(*self._codec.entries_of(payloads, Batch(job, span, weights)))
             shared, rule = job.kept("shared", span), job.rule
-            job.kernels.outer_step_at(values, positions, own, weights, shared, rule.lr, rule.own)
+            job.kernels.outer_step_at(values, positions, own, weights, shared, rule.lr, rule.own, rule.limit)
 
 
 def _has_sparse_kernels(job: Job, span: slice) -> bool:

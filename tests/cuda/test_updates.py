@@ -257,7 +257,7 @@ def test_the_sparse_step_takes_one_launch_for_any_number_of_ranks(ranks, rank, s
         weights, shared = ([device.adopt(hard_values(generator, size))] for _ in range(2))
         values = [[device.adopt(hard_values(generator, count))] for _ in range(ranks)]
         positions = [[device.adopt(np.sort(generator.permutation(size)[:count]).astype(np.int32))] for _ in values]
-        device.kernels.outer_step_at(values, positions, rank, weights, shared, 1.4, 1.3)
+        device.kernels.outer_step_at(values, positions, rank, weights, shared, 1.4, 1.3, 0.4)
         return [*weights, *shared]
 
     on_both_devices(work)

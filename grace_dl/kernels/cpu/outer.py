@@ -18,6 +18,7 @@ from grace_dl.kernels.cpu.jit import (
     ZERO,
     Array,
     Arrays,
+    clamp,
     float_of,
     inline,
     kernel,
@@ -77,14 +78,23 @@ def outer_step(mean: Array, sent: Array, weights: Array, shared: Array, lr: floa
 
 @kernel
 def _outer_step_at(
-    values: Array, positions: Array, ends: Array, rank: int, weights: Array, shared: Array, lr: float, own: float
+    values: Array,
+    positions: Array,
+    ends: Array,
+    rank: int,
+    weights: Array,
+    shared: Array,
+    lr: float,
+    own: float,
+    limit: float,
 ) -> None:
     """Takes all ranks' entries as one list. `ends` says where each rank's end, and has room for two more such rows."""
-    ranks, mean = len(ends) // 3, stack_block(np.float32)
+    ranks, mean, largest = len(ends) // 3, stack_block(np.float32), stack_block(np.float32)
     # Those rows hold where each rank's entries in the current block start and stop.
     share, rate, last = np.float32(1 / ranks), np.float32(lr), len(positions) - 1
     for start in range(0, BLOCK, LANES):
         store(mean, start, splat(ZERO))
+        store(largest, start, splat(ZERO))
     for each in range(ranks):
         ends[2 * ranks + each] = ends[each - 1] if each else 0
     for first in range(0, len(weights), BLOCK):
@@ -97,6 +107,7 @@ def _outer_step_at(
                 prefetch(shared, ahead)
                 place = np.uint64(positions[np.uint64(index)] - first)
                 mean[place] = saturate(mean[place] + share * values[np.uint64(index)])
+                largest[place] = max(largest[place], abs(values[np.uint64(index)]))
                 index += 1
             ends[2 * ranks + each] = index
         # This rank's go first, since a position is stepped only once, with what this rank sent there.
@@ -108,8 +119,9 @@ def _outer_step_at(
                     at - np.uint64(first),
                     ZERO if turn else saturate(np.float32(own) * values[np.uint64(index)]),
                 )
-                weights[at], shared[at] = _stepped(weights[at], shared[at], rate * mean[place], sent, False)
-                mean[place] = ZERO
+                step = rate * clamp(mean[place], np.float32(limit) * largest[place])
+                weights[at], shared[at] = _stepped(weights[at], shared[at], step, sent, False)
+                mean[place] = largest[place] = ZERO
     for each in range(ranks):
         if ends[2 * ranks + each] != ends[each]:
             raise TransportError("A payload's positions do not rise within their tensor: it was damaged on the way.")
@@ -123,8 +135,12 @@ def outer_step_at(
     shared: Arrays,
     lr: float,
     own: float,
+    limit: float = 2.0,
 ) -> None:
-    """`outer_step` at the sent positions alone. Takes each rank's rising entries, and sent `own` times its own."""
+    """`outer_step` at the sent positions alone. Takes each rank's rising entries, and sent `own` times its own.
+
+    A position's mean is held within `limit` times the largest magnitude that a rank sent there.
+    """
     for index, (own_values, own_positions) in enumerate(zip(zip(*values), zip(*positions))):
         lengths = list(map(len, own_positions))
         if list(map(len, own_values)) != lengths:
@@ -132,4 +148,4 @@ def outer_step_at(
         ends = np.array(list(accumulate(lengths)) * 3, np.int64)
         joined = scratch("joined entries", [sum(lengths)] * 2)
         entries = np.concatenate(own_values, out=joined[0]), np.concatenate(own_positions, out=joined[1].view(np.int32))
-        _outer_step_at(*entries, ends, rank, [weights[index]], shared[index], lr, own)
+        _outer_step_at(*entries, ends, rank, [weights[index]], shared[index], lr, own, limit)

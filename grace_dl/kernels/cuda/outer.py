@@ -16,6 +16,7 @@ from grace_dl.kernels.cuda.jit import (
     aligned,
     bits_of,
     block_of,
+    clamp,
     floats,
     ints,
     is_whole,
@@ -146,10 +147,12 @@ def _outer_step_at(
     rank: tl.int32,
     share: tl.float32,
     means: Table,
+    largests: Table,
     weights: Table,
     shareds: Table,
     lr: tl.float32,
     own: tl.float32,
+    limit: tl.float32,
 ) -> None:
     """Each program goes twice through the entries in its stretch: to add up their mean, then to step and clear it.
 
@@ -170,18 +173,22 @@ def _outer_step_at(
                     places = tl.load(ints(positions, entries) + at, at < high, 0)
                     values = tl.load(floats(sources, entries) + at, at < high, 0.0)
                     valid, sums = (at < high) & (places >= start) & (places < end), floats(means, tensor) + places
-                    mean = tl.load(sums, valid, 0.0)
+                    peaks = floats(largests, tensor) + places
+                    mean, largest = tl.load(sums, valid, 0.0), tl.load(peaks, valid, 0.0)
                     if turn == 0:
                         tl.store(sums, saturate(mean + share * values), valid)
+                        tl.store(peaks, tl.abs(values), valid & (tl.abs(values) > largest))
                     else:
                         weight, shared = floats(weights, tensor) + places, floats(shareds, tensor) + places
                         sent = tl.where(first + index == 0, saturate(own * values), 0.0)
+                        step = lr * tl.where(tl.abs(mean) > limit * largest, clamp(mean, limit * largest), mean)
                         new_weight, new_shared, moves = _stepped(
-                            tl.load(weight, valid, 0.0), tl.load(shared, valid, 0.0), lr * mean, sent
+                            tl.load(weight, valid, 0.0), tl.load(shared, valid, 0.0), step, sent
                         )
                         tl.store(weight, new_weight, valid & moves)
                         tl.store(shared, new_shared, valid & moves)
                         tl.store(sums, 0.0, valid & (bits_of(mean) != 0))
+                        tl.store(peaks, 0.0, valid & (largest != 0))
 
 
 def outer_step_at(
@@ -193,11 +200,14 @@ def outer_step_at(
     shared: Arrays,
     lr: float,
     own: float,
+    limit: float = 2.0,
 ) -> None:
     """An entry that is outside its tensor, or far out of order, is left out: an error would wait for the device."""
     entries, ranks, sizes = (by_tensor(values), by_tensor(positions)), len(values), [each.size for each in weights]
     if any(some.size != places.size for some, places in zip(*entries)):
         raise TransportError("A payload holds more or fewer values than positions: it was damaged on the way.")
-    means = split(gpu.zeroed("means of entries", sum(sizes), FLOAT32), sizes)
+    rooms = [split(gpu.zeroed(f"{each} of entries", sum(sizes), FLOAT32), sizes) for each in ("means", "peaks")]
     grid = grid_over(weights, STRETCH.value)
-    gpu.over(_outer_step_at, grid, *entries, ranks, rank, 1 / ranks, means, weights, shared, float(lr), float(own))
+    gpu.over(
+        _outer_step_at, grid, *entries, ranks, rank, 1 / ranks, *rooms, weights, shared, *map(float, (lr, own, limit))
+    )
