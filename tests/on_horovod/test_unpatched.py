@@ -13,7 +13,7 @@ HOROVOD, GRACE = "import horovod.torch as hvd", "grace = grace_from_params('topk
 @pytest.mark.parametrize("lines", [(HOROVOD, GRACE), (GRACE, HOROVOD)], ids=["imported first", "imported later"])
 def test_a_horovod_without_the_grace_patch_is_named(tmp_path, lines):
     shutil.copytree(Path(importlib.util.find_spec("horovod").origin).parent, tmp_path / "horovod")
-    for name in ("0101-torch-bfloat16.patch", "0100-torch-grace.patch"):
+    for name in ("0105-torch-grace-updates.patch", "0101-torch-bfloat16.patch", "0100-torch-grace.patch"):
         run(["patch", "--reverse", "-p1", "--input", ROOT / "patches/horovod_0.28.1" / name], cwd=tmp_path)
     script = [
         "import torch; from grace_dl.torch import grace_from_params",
