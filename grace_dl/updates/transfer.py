@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from grace_dl.engine.agreement import Check
 from grace_dl.engine.channel import Channel, Task
 from grace_dl.engine.plan import Bucket, Plan, Section
+from grace_dl.errors import TransportError
 from grace_dl.kernels.arrays import Array, on_host
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.host import HOST
@@ -100,7 +101,15 @@ class Transfer:
             self._failure = failure
 
     def _send(self, check: Check) -> None:
-        self.notes, channel, longer = check.require(self._timeout), self._channel, []
+        self.notes = check.require(self._timeout)
+        try:
+            self._start_payloads()
+        except TransportError as failure:
+            # Another rank may have ended its script with this round in flight. That matters only if it is waited for.
+            self._failure = failure
+
+    def _start_payloads(self) -> None:
+        channel, longer = self._channel, []
         for index, (bucket, payloads) in enumerate(self._parcels):
             journeys = [payload.travel() for payload in payloads]
             rounds = journeys[0] if len(journeys) == 1 else bucket.shared_rounds.run(journeys)

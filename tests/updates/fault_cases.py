@@ -1,9 +1,12 @@
 """Ranks that differ, and what is refused. Rank 1 is the odd one."""
 
+import time
+
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from grace_dl.dist import enable, register_hook
+from grace_dl.engine.agreement import Check
 from updates.harness import Cases, Driven, Expected, Run, assert_identical, error_of, noise
 
 cases = Cases()
@@ -128,7 +131,12 @@ def the_script_ends_with_a_round_in_flight(site):
     spec = f"{SPEC},overlap=true"
     run = Run(site, spec).train(3)
     Expected(spec, site.size).train(3).assert_met_by(run)
-    if site.rank == 1:
+    # On Horovod a round waits for a late rank, and only its payload stays in flight.
+    if site.rank == 1 and site.way != "horovod":
         site.wait_for("ended")
+    if site.rank == 1 and site.way == "horovod":
+        # So that the others have shut Horovod down before this rank starts its payload.
+        require = Check.require
+        Check.require = lambda *given: (require(*given), time.sleep(3))[0]
     _alive_at_exit.append(run.train())
     site.announce("ended")
