@@ -285,7 +285,8 @@ class Communicator:
         """
         if self._session.steps:
             self._session.require_rest("load_state_dict()")
-        loading.load(self._read_store(), state, self._session.transport)
+        store = self._read_store()
+        loading.load(store, checkpoint.unseal(store, state), self._session.transport)
         self._session.damage = None
 
     def step(self, tensor: Tensor, name: str) -> Tensor:

@@ -68,7 +68,8 @@ def enable(model: nn.Module, spec: Any = None, optimizer: Any = None, group: Any
     Args:
         model: A DistributedDataParallel model, compiled or not. With `every`, a plain module will do.
         spec: A string or dict that describes a grace object, or such an object. With None, the environment variable
-            GRACE_DL gives the string. Without that, or with "" or "off", the model is left alone.
+            GRACE_DL gives the string. Without that, or with "" or "off", nothing is compressed, and an earlier
+            exchange of this model's updates is settled and ended.
         optimizer: For `every`: the optimizer, or a list of them, in which the last one's steps are counted.
         group: For `every`: the process group. The default is DDP's own, or else all ranks.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable
+from typing import Callable
 
 from grace_dl.state import checkpoint
 from grace_dl.state.ledger import Ledger
@@ -14,9 +14,9 @@ from grace_dl.state.unsent import merge_second_residuals
 from grace_dl.transports.base import Transport
 
 
-def load(store: StateStore, saved: Any, transport: Transport | None) -> None:
-    """If it raises, nothing has changed."""
-    ledger, loaded = store.ledger, checkpoint.unseal(store, saved)
+def load(store: StateStore, loaded: checkpoint.Tree, transport: Transport | None) -> None:
+    """Takes what `checkpoint.unseal` gave. If it raises, nothing has changed."""
+    ledger = store.ledger
     model, saved_names = ledger.model(), SavedNames(checkpoint.shapes_in(loaded["ranks"][0]))
     loaded = checkpoint.with_new_names(loaded, saved_names.new_names(model))
     checkpoint.check_model(loaded, model)

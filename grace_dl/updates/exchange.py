@@ -49,7 +49,7 @@ class Exchange:
         """The next step is a first one, with this state or with none."""
         self.state = UpdateState(saved.steps, saved.choice) if saved else UpdateState()
         #: The count of steps at which the next round runs.
-        self.due, self._saved = 1, saved
+        self._due, self._saved = 1, saved
         #: None until the first step.
         self._rounds: Rounds | None = None
         #: The parameters that have been loaded or broadcast since the last step, with their checksums each time.
@@ -83,20 +83,19 @@ class Exchange:
             self._reset(None)
         self._find_members(model)
 
-    def restart(self, names: Iterable[str]) -> None:
+    def weights_were_replaced(self, tensors: Iterable[Tensor]) -> None:
         """The shared weights start anew from what these tensors hold at the next step, unless a state is loaded too."""
+        if not self._rounds:
+            return
+        members = self.members
         if self._set_aside is not None:
             self._session.warn_once("Weights that are loaded inside shared_weights() are dropped when it ends.")
-        elif self._rounds:
-            members, names = self._rounds.members, set(names)
-            for name in names & members.tensors.keys() - members.statistics:
-                self._replaced.setdefault(name, []).append(checksum_of(members.read(name)))
-            # The next forward pass would make them differ between the ranks.
-            self._start_anew(names & members.statistics)
-
-    def weights_were_replaced(self, tensors: Iterable[Tensor]) -> None:
-        if self._rounds:
-            self.restart(self.members.model.names_of(tensors))
+            return
+        names = set(members.model.names_of(tensors))
+        for name in names & members.tensors.keys() - members.statistics:
+            self._replaced.setdefault(name, []).append(checksum_of(members.read(name)))
+        # The next forward pass would make them differ between the ranks.
+        self._start_anew(names & members.statistics)
 
     def before_step(self) -> Rounds:
         if self._set_aside is not None:
@@ -110,7 +109,7 @@ class Exchange:
         assert self._rounds
         self.state.steps += 1
         self._session.ledger.dense_bytes += self._rounds.members.dense_bytes
-        if self.state.steps >= self.due:
+        if self.state.steps >= self._due:
             self._round(self._rounds)
 
     def settle(self) -> None:
@@ -167,7 +166,7 @@ class Exchange:
         store, session = self._read_store(), self._session
         loaded = checkpoint.unseal(store, saved)
         found = None if loaded.get("off") else saving.Saved(loaded)
-        loading.load(store, saved, session.transport)
+        loading.load(store, loaded, session.transport)
         session.ledger.loaded = session.damage = None
         self._reset(found if found and loaded[saving.KEY]["shared"] else None)
 
@@ -245,7 +244,7 @@ class Exchange:
         if any(has_state) and not all(has_state):
             offered = saved.checkpoint if saved and store.ledger.rank == root else None
             trees = alignment.gather_trees(lambda: offered, "the first step")
-            saved = saved or saving.Saved(trees[root])
+            saved = saved or saving.Saved(checkpoint.unseal(store, trees[root]))
         if saved:
             loading.load(store, saved.checkpoint, session.transport)
             session.ledger.loaded = None
@@ -264,7 +263,7 @@ class Exchange:
     def _set_due(self, schedule: Schedule) -> int:
         """Returns the interval."""
         every = int(schedule.every) if schedule.every != "auto" else self.state.choice[0] if self.state.choice else 1
-        self.due = (self.state.steps // every + 1) * every
+        self._due = (self.state.steps // every + 1) * every
         return every
 
     def _round(self, rounds: Rounds) -> None:

@@ -21,7 +21,7 @@ class Tensors(NamedTuple):
 
 
 class Model(ABC):
-    """A model with its optimizer. The front end also calls the exchange's `before_step`, `after_step` and `restart`."""
+    """A model with its optimizer. The front end also tells the exchange of each step, and of loaded weights."""
 
     #: Whether the optimizer's step has the same size however large the gradient is, as Adam's has.
     normalises: bool

@@ -1,6 +1,3 @@
-import copy
-import io
-import pickle
 import random
 import threading
 import tracemalloc
@@ -20,6 +17,7 @@ from grace_dl.dist.memory.powersgd import PowerSGDMemory
 from grace_dl.errors import TransportError
 from grace_dl.kernels.host import HOST
 from grace_dl.transports.in_process import Cluster, InProcessTransport
+from support.copies import deep_copied, pickled
 from support.promises import SPECS, exchange, fingerprint
 from support.reference import Simulation, assert_matches
 from support.threads import on_ranks
@@ -29,20 +27,6 @@ def alone(spec):
     grace = grace_from_params(spec)
     grace.bind(Cluster(1).transports[0])
     return grace
-
-
-def deep_copied(grace, transport):
-    return copy.deepcopy(grace, {id(transport): transport})
-
-
-def pickled(grace, transport):
-    stream = io.BytesIO()
-    writer = pickle.Pickler(stream)
-    writer.persistent_id = lambda each: "transport" if each is transport else None
-    writer.dump(grace)
-    reader = pickle.Unpickler(io.BytesIO(stream.getvalue()))
-    reader.persistent_load = lambda _: transport
-    return reader.load()
 
 
 @pytest.mark.parametrize("copy_of", [deep_copied, pickled])

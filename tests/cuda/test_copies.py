@@ -1,8 +1,6 @@
 """A copy of what lies on a GPU has memory of its own."""
 
-import copy
 import io
-import pickle
 
 import numpy as np
 import pytest
@@ -14,21 +12,8 @@ from grace_dl.kernels.arrays import ABSENT
 from grace_dl.kernels.cuda.gpu import Gpu
 from grace_dl.kernels.torch_arrays import device_array
 from grace_dl.transports.in_process import Cluster
+from support.copies import deep_copied, pickled
 from support.gpus import FIRST, to_gpu
-
-
-def deep_copied(original, kept=None):
-    return copy.deepcopy(original, {id(kept): kept})
-
-
-def pickled(original, kept=Ellipsis):
-    stream = io.BytesIO()
-    writer = pickle.Pickler(stream)
-    writer.persistent_id = lambda each: "kept" if each is kept else None
-    writer.dump(original)
-    reader = pickle.Unpickler(io.BytesIO(stream.getvalue()))
-    reader.persistent_load = lambda _: kept
-    return reader.load()
 
 
 @pytest.mark.parametrize("copy_of", [deep_copied, pickled])

@@ -202,6 +202,23 @@ def _take(values: Array, positions: Array, out: Array) -> None:
         out[index] = values[np.uint32(positions[index])]
 
 
+@inline
+def _keep_largest(keys: Array, cut: int, k: int, positions: Array, chosen: Array, values: Array, out: Array) -> None:
+    """Of candidates whose keys reach the cut, the k largest; of equals, the first. With `out`, their values too."""
+    least, above = _cut_for(keys, max(cut - 1, -1), k, k)
+    taken, ties = np.uint64(0), k - above
+    for index in range(len(keys)):
+        if taken == k:
+            break
+        chosen[taken] = positions[index]
+        if len(out):
+            out[taken] = values[index]
+        taken += np.uint64(keys[index] > least)
+        if keys[index] == least and ties:
+            ties -= 1
+            taken += np.uint64(1)
+
+
 @kernel
 def _select(
     values: Array,
@@ -231,16 +248,7 @@ def _select(
     candidates = window(viewed(keys, np.float32), 0, count)
     _take(values, window(positions, 0, count), candidates)
     _into_keys(candidates, side)
-    cut, above = _cut_for(viewed(candidates, np.int32), max(cut - 1, -1), k, k)
-    taken, ties = np.uint64(0), k - above
-    for index in range(count):
-        if taken == k:
-            break
-        chosen[taken] = positions[index]
-        taken += np.uint64(keys[index] > cut)
-        if keys[index] == cut and ties:
-            ties -= 1
-            taken += np.uint64(1)
+    _keep_largest(window(keys, 0, count), cut, k, positions, chosen, empty, empty)
     return k
 
 
@@ -260,16 +268,7 @@ def _select_drift(
         _look_ahead(shared, found, index)
         drifts[index] = weights[np.uint32(found[index])] - shared[np.uint32(found[index])]
         keys[index] = magnitude_bits(drifts[index])
-    cut, above = _cut_for(window(keys, 0, count), max(cut - 1, -1), k, k)
-    taken, ties = np.uint64(0), k - above
-    for index in range(count):
-        if taken == k:
-            break
-        chosen[taken], out[taken] = found[index], drifts[index]
-        taken += np.uint64(keys[index] > cut)
-        if keys[index] == cut and ties:
-            ties -= 1
-            taken += np.uint64(1)
+    _keep_largest(window(keys, 0, count), cut, k, found, chosen, drifts, out)
     return True
 
 
