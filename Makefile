@@ -6,7 +6,7 @@ STACKS := torch tensorflow mxnet legacy
 TORCH := .venv/torch/bin
 
 # A suite is a folder of tests/. `make test` starts them in this order, the longest first, and then any others.
-LONGEST := on_horovod on_ddp with_tensorflow faults programs on_byteps cuda updates core legacy with_mxnet across_frameworks
+LONGEST := on_horovod on_ddp with_tensorflow faults programs on_byteps cuda trainers updates core sharded legacy with_mxnet across_frameworks
 FOLDERS := $(sort $(patsubst tests/%/,%,$(dir $(wildcard tests/*/test_*.py))))
 SUITES := $(filter $(FOLDERS),$(LONGEST)) $(filter-out $(LONGEST),$(FOLDERS))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from grace_dl.errors import GraceError
+from grace_dl.errors import GraceError, SettingsError
 from grace_dl.kernels.arrays import Array, address_of, bytes_spanned, on_host, place_of, size_of
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT32, FLOAT64, FLOATS
@@ -126,6 +126,12 @@ class Framework(ABC):
     def follow(self, exchange: Any, optimizer: Any, named_parameters: Any) -> None:
         """Gives an exchange of updates the optimizer's model, and has it called around each step."""
         raise NotImplementedError
+
+    def stateful(self, grace: Any) -> Any:
+        raise SettingsError(
+            "stateful() is for torch.distributed.checkpoint, and so for objects from grace_dl.dist. Here, save "
+            "gather_state_dict()."
+        )
 
     def check_upstream(self) -> None:  # noqa: B027
         """Raises if an upstream that the script has imported cannot take a grace object."""

@@ -11,7 +11,6 @@ from grace_dl.errors import SettingsError
 from grace_dl.methods.base import Codec
 from grace_dl.methods.catalogue import CODECS, default_communicator
 from grace_dl.methods.job import Spec
-from grace_dl.methods.settings import SETTINGS, keys_of
 
 #: Gentlest first. They train like dense with and without momentum in the optimizer, which `auto` cannot see.
 SAFE = ("none", "bf16", "fp16", "qsgd:127", "powersgd:4")
@@ -28,14 +27,8 @@ class Candidate(NamedTuple):
 
     @property
     def spec(self) -> str:
-        values = [(key, getattr(self.codec, name)) for name, key in keys_of(self.codec).items()]
-        words = [self.codec.name + "".join(f":{value}" for _, value in values[:1])]
-        words += [
-            f"{key}={value}" for key, value in values[1:] if key != "world_size" and value != SETTINGS[key].default
-        ]
-        if self.route != default_communicator(type(self.codec)):
-            words.append(f"communicator={self.route}")
-        return ",".join(words)
+        is_default = self.route == default_communicator(type(self.codec))
+        return self.codec.spec if is_default else f"{self.codec.spec},communicator={self.route}"
 
 
 NONE = Candidate.read("none")

@@ -29,7 +29,7 @@ class Link(NamedTuple):
 
 
 class Meter:
-    """`auto`'s own collectives. All ranks get the same answers, and so reach the same decisions."""
+    """Collectives for measuring. All ranks get the same answers, and so reach the same decisions."""
 
     def __init__(self, session: Session, gradient: Tensor) -> None:
         self._session, self._framework, self._gradient = session, session.framework, gradient
@@ -55,10 +55,10 @@ class Meter:
             times.append(perf_counter() - start)
         return min(self.share([min(times)]))[0]
 
-    def measure_link(self, gradient_values: int) -> Link:
+    def measure_link(self, gradient_values: int, long_enough: float = _LONG_ENOUGH_SECONDS) -> Link:
         latency, values = self._time_sum(2), _FEWEST_VALUES
         seconds = self._time_sum(values)
-        while values < min(gradient_values, _MOST_VALUES) and seconds < _LONG_ENOUGH_SECONDS + 2 * latency:
+        while values < min(gradient_values, _MOST_VALUES) and seconds < long_enough + 2 * latency:
             values *= 4
             seconds = self._time_sum(values)
         moved = summing(Fabric.of(self._session.channel.transport), values).sent

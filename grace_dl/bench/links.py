@@ -81,19 +81,19 @@ def on_each(
             yield name, found
 
 
-def on_link(name: str, module: str, arguments: dict[str, Any]) -> Any:
+def on_link(name: str, module: str, arguments: dict[str, Any], ranks_a_host: int = 1) -> Any:
     """What the module's `work` returns on rank 0. Under a launcher, the other ranks get None."""
     if name == OWN_LINK:
         return importlib.import_module(module).work(**arguments)
     cores = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder, _hosts(name) as hosts:
-        shared = {MEETING_FILE: os.path.join(folder, "meeting"), "WORLD_SIZE": "2"}
+        shared = {MEETING_FILE: os.path.join(folder, "meeting"), "WORLD_SIZE": str(2 * ranks_a_host)}
         shared["GLOO_SOCKET_IFNAME"] = "lo" if name == LOOPBACK else INTERFACE
         # Neighbouring numbers are often two threads of one core.
         pinned = [[*enter, "taskset", "-c", str(core)] for enter, core in zip(hosts, (cores[0], cores[-1]))]
         starts = {
             f"worker {rank}": ([*words, sys.executable], {**shared, "RANK": str(rank)})
-            for rank, words in enumerate(pinned)
+            for rank, words in enumerate(each for each in pinned for _ in range(ranks_a_host))
         }
         return run_workers(starts, module, arguments)
 

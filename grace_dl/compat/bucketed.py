@@ -13,11 +13,13 @@ from grace_dl.compat.parts import defined_by_user
 from grace_dl.compat.users_calls import Compressed
 from grace_dl.compat.users_scheme import transfer
 from grace_dl.engine import inputs
+from grace_dl.engine.plan import Plan
 from grace_dl.engine.policy import Policy
 from grace_dl.engine.selector import Selector
 from grace_dl.engine.session import Bundle, Ticket
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.framework import Tensor
+from grace_dl.kernels.host import HOST
 from grace_dl.methods.catalogue import check_communicator
 from grace_dl.methods.memories import DgcFeedback
 from grace_dl.methods.settings import SETTINGS, read_setting
@@ -195,7 +197,17 @@ class Bucketed(Communicator):
             warmup_steps=read_setting("warmup_steps", self.warmup_steps),
             bucket_mb=read_setting("bucket_mb", self.bucket_mb),
             seed=store.ledger.seed,
+            scatters=self._session.scatters,
         )
+
+    def _plans(self) -> list[Plan]:
+        if self._overrides(*_PAYLOAD_CALLS):
+            return []
+        session, plans = self._session, self._session.plans()
+        planned = {name for plan in plans for name in plan.names}
+        others = [spec for spec in session.specs() if spec.name not in planned]
+        policy = self._read_policy(self._read_store()).at_step(self.stats()["steps"])
+        return [*plans, Plan(others, policy, HOST, session.ledger.rank, session.ledger.world)]
 
     def _read_settings(self) -> tuple[Policy, StateStore]:
         store = self._begin()

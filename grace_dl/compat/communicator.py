@@ -31,6 +31,8 @@ from grace_dl.engine import inputs
 from grace_dl.engine.agreement import gather_values
 from grace_dl.engine.elastic import ElasticMemory
 from grace_dl.engine.gather_state import gather_trees
+from grace_dl.engine.plan import Plan
+from grace_dl.engine.report import Report, report_of
 from grace_dl.engine.session import Session
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.framework import Framework, Tensor, warn_of_copies
@@ -211,6 +213,44 @@ class Communicator:
         """
         return self._session.ledger.stats()
 
+    def report(self) -> Report:
+        """For each tensor its `name`, `method`, `dense_bytes`, `sent_bytes` and `error`. It prints as a table.
+
+        The bytes are those of one exchange. The error is the norm of what was compressed minus what its payload stands
+        for, over the former's norm, on this rank. A call has the next exchange measure it, and it is None until then.
+        This does not communicate, so one rank may call it alone.
+
+        Example:
+            >>> grace = grace_from_params("topk:0.5")
+            >>> asked = grace.report()
+            >>> mean = grace.step(torch.tensor([3.0, -4.0]), "weight")
+            >>> grace.report()
+            | tensor | method   | dense bytes | sent bytes | times less | error |
+            | ------ | -------- | ----------- | ---------- | ---------- | ----- |
+            | weight | topk:0.5 | 8           | 12         | 0.7        | 0.6   |
+            | all    |          | 8           | 12         | 0.7        |       |
+        """
+        session = self._session
+        return report_of(session.ledger, session.specs(), self._plans(), self._read_store().method)
+
+    def stateful(self) -> Any:
+        """What to give `torch.distributed.checkpoint`, under one key on all ranks. It loads on any number of ranks.
+
+        Raises:
+            SettingsError: The object is not from `grace_dl.dist`.
+
+        Example:
+            >>> import tempfile, torch.distributed.checkpoint as dcp
+            >>> grace, resumed = grace_from_params("topk:0.5"), grace_from_params("topk:0.5")
+            >>> mean = grace.step(torch.tensor([1.0, -3.0]), "weight")
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     saved = dcp.save({"grace": grace.stateful()}, checkpoint_id=folder)
+            ...     dcp.load({"grace": resumed.stateful()}, checkpoint_id=folder)
+            >>> resumed.memory.residuals["weight"]
+            tensor([1., 0.])
+        """
+        return self.framework.stateful(self)
+
     def shared_weights(self) -> ContextManager[None]:
         """With `every`: a context in which the model holds the weights that all ranks share, to evaluate or export.
 
@@ -356,7 +396,8 @@ class Communicator:
         with_unsent = handover.with_unsent(spec, source, ledger.scale) if handover else source
         values, is_finite = calls.unscaled(store, with_unsent, HOST, ledger.scale)
         try:
-            compressed = calls.compress_with_memory(store, values, name, tensor)
+            measure = calls.measuring(ledger.gauge.start([spec]), name)
+            compressed = calls.compress_with_memory(store, values, name, tensor, measure)
             handles = self.async_send(compressed.tensors, name)
         except BaseException:
             save_point.restore()
@@ -424,6 +465,10 @@ class Communicator:
     def _read_store(self) -> StateStore:
         return read_parts(self._session, self.compressor, self.memory, route="")
 
+    def _plans(self) -> list[Plan]:
+        """For a report: those of the tensors' last exchanges, or else of their next."""
+        return []
+
     def _begin(self) -> StateStore:
         """Hands the engine all that the script may have changed since the last step."""
         session, ledger = self._session, self._session.ledger
@@ -450,3 +495,7 @@ def session_of(grace: Communicator) -> Session:
 
 def store_of(grace: Communicator) -> StateStore:
     return grace._read_store()
+
+
+def scaler_of(grace: Communicator) -> Any:
+    return grace._scaler

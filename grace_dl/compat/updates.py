@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ContextManager, Iterable, NoReturn, Seque
 from grace_dl.auto.trials import Decision
 from grace_dl.compat.bucketed import Bucketed
 from grace_dl.compat.users_updates import UsersUpdates
+from grace_dl.engine.plan import Plan
 from grace_dl.engine.policy import Policy
 from grace_dl.errors import SettingsError
 from grace_dl.framework import Tensor
@@ -153,10 +154,18 @@ class Updates(Bucketed):
             require_suited(each)
         return super()._read_policy(store)
 
-    def _read_all(self) -> tuple[Policy, StateStore, Schedule]:
+    def _plans(self) -> list[Plan]:
+        store = self._read_store()
+        return self._exchange.plans(self._read_policy(store), store, self._schedule())
+
+    def _schedule(self) -> Schedule:
         if self.every is None:
             raise SettingsError("every cannot be taken off a grace object. Call settle(), and build a new one.")
-        return (*self._read_settings(), Schedule(self.every, self.outer_lr, self.outer_momentum, self.overlap))
+        return Schedule(self.every, self.outer_lr, self.outer_momentum, self.overlap)
+
+    def _read_all(self) -> tuple[Policy, StateStore, Schedule]:
+        schedule = self._schedule()
+        return (*self._read_settings(), schedule)
 
 
 def exchange_of(grace: Updates) -> Exchange:

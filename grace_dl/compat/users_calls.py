@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Sequence
+from functools import partial
+from typing import Any, Callable, NamedTuple, Optional, Sequence
 
 import numpy as np
 
@@ -12,8 +13,16 @@ from grace_dl.errors import GraceError
 from grace_dl.framework import Tensor
 from grace_dl.kernels.arrays import Array, place_of
 from grace_dl.kernels.device import Device
-from grace_dl.kernels.host import HOST
+from grace_dl.kernels.host import HOST, as_float32
+from grace_dl.methods.gauge import Gauge
 from grace_dl.state.store import StateStore
+
+#: Takes what was compressed, and what its payload stands for.
+Measure = Optional[Callable[[Array, Array], None]]
+
+
+def measuring(gauge: Gauge | None, name: str) -> Measure:
+    return partial(gauge.add, name) if gauge else None
 
 
 class Compressed(NamedTuple):
@@ -24,6 +33,7 @@ class Compressed(NamedTuple):
     #: A tensor on the device where the user's code works, and where we work on its results.
     like: Tensor
     device: Device = HOST
+    name: str = ""
 
 
 def unscaled(store: StateStore, source: Array, device: Device, scale: float) -> tuple[Array, bool]:
@@ -44,29 +54,37 @@ def compress(store: StateStore, tensor: Tensor, name: str, shape: tuple[int, ...
             f"{type(compressor).__name__}.compress must return (tensors, ctx), where tensors is a list of "
             f"{framework.name} tensors, but returned {_outline(returned)} for {name!r}."
         )
-    return Compressed(returned[0], returned[1], shape, tensor)
+    return Compressed(returned[0], returned[1], shape, tensor, name=name)
 
 
 def _outline(value: Any) -> str:
     return f"({', '.join(map(_outline, value[:4]))})" if isinstance(value, (tuple, list)) else type(value).__name__
 
 
-def compress_with_memory(store: StateStore, values: Array, name: str, like: Tensor) -> Compressed:
+def compress_with_memory(
+    store: StateStore, values: Array, name: str, like: Tensor, measure: Measure = None
+) -> Compressed:
     memory, framework, device = store.memory, store.framework, store.devices[place_of(values)]
     store.ledger.device = device
     try:
         tensor = memory.compensate(framework.to_tensor(values, like), name)
         framework.require_tensor(tensor, values.shape, f"{type(memory).__name__}.compensate")
+        before = framework.to_array(tensor).copy() if measure else None
         compressed = compress(store, tensor, name, values.shape)
         memory.update(tensor, name, store.compressor, compressed.tensors, compressed.ctx)
     finally:
         store.ledger.device = HOST
-    return compressed._replace(like=like, device=device)
+    compressed = compressed._replace(like=like, device=device)
+    if measure and before is not None:
+        measure(as_float32(before), decompress(store, arrays_of(store, compressed), compressed))
+    return compressed
 
 
 def arrays_of(store: StateStore, compressed: Compressed) -> list[np.ndarray]:
     """A payload is packed and sent from the host."""
-    return [store.framework.to_array(tensor) for tensor in compressed.tensors]
+    arrays = [store.framework.to_array(tensor) for tensor in compressed.tensors]
+    store.ledger.gauge.users_bytes[compressed.name] = sum(array.nbytes for array in arrays)
+    return arrays
 
 
 def decompress(store: StateStore, payload: Sequence[np.ndarray], own: Compressed) -> Array:

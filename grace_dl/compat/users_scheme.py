@@ -134,7 +134,7 @@ class UsersScheme(Scheme):
         self, store: StateStore, job: Job, gradient: Callable[[int], Array], finite: list[bool], deliver: Deliver
     ) -> Rounds:
         compressed = [
-            calls.compress_with_memory(store, gradient(index), spec.name, like)
+            calls.compress_with_memory(store, gradient(index), spec.name, like, calls.measuring(job.gauge, spec.name))
             for index, (spec, like) in enumerate(zip(job.specs, job.originals))
         ]
         yield from transfer(store, compressed, finite, deliver)
@@ -199,9 +199,9 @@ class UsersSlices(UsersScheme):
             store.ledger.enter(name, (), FLOAT32)
             store.ledger.steps[name] = job.steps[index]
         pieces = [values.ravel()[slice_of(values.size, owner, job.world)] for owner in range(job.world)]
-        like = job.originals[index]
+        like, measure = job.originals[index], calls.measuring(job.gauge, names[-1])
         return [
-            calls.compress_with_memory(store, piece, name, like) if piece.size else None
+            calls.compress_with_memory(store, piece, name, like, measure) if piece.size else None
             for piece, name in zip(pieces, names)
         ]
 

@@ -21,6 +21,9 @@ class UsersUpdates(UpdateScheme):
             (drift,) = self.drift(job, slice(index, index + 1), [np.empty(1, np.float32)]).values
             tensor = job.store.framework.to_tensor(drift.reshape(spec.shape).copy(), like)
             self._compressed.append(calls.compress(job.store, tensor, spec.name, spec.shape))
+            if job.gauge:
+                own = self._compressed[-1]
+                job.gauge.add(spec.name, drift, calls.decompress(job.store, calls.arrays_of(job.store, own), own))
         return GatherVarying([pack([calls.arrays_of(job.store, each) for each in self._compressed])])
 
     def take(self, job: Job, outcome: Any) -> None:

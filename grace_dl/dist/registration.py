@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from grace_dl.compat.communicator import Communicator, session_of
 from grace_dl.dist.hook import Hook
 from grace_dl.errors import GraceError, SettingsError
 from grace_dl.torch.eager import eager
@@ -55,6 +56,10 @@ def uncompiled(model: Any) -> Any:
     return model
 
 
+def is_served_by(model: Any, grace: Any) -> bool:
+    return _served.get(uncompiled(model)) is grace
+
+
 def attach(model: Any, grace: Any) -> Any:
     if getattr(grace, "exchanges_updates", False):
         raise SettingsError(
@@ -83,4 +88,6 @@ def attach(model: Any, grace: Any) -> Any:
         if hasattr(model, "_comm_hooks"):
             model._comm_hooks = [each for each in model._comm_hooks if each[1] is not hook]
     _served[model] = grace
+    if isinstance(grace, Communicator):
+        session_of(grace).expect([pair for pair in model.module.named_parameters() if pair[1].requires_grad])
     return grace

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Callable
 
 import torch.distributed as dist
 from torch import nn
@@ -28,7 +28,9 @@ class _Syncs(ModuleHook):
         ddp.require_backward_grad_sync = ddp.require_forward_param_sync = self._syncs
 
 
-def attach_updates(model: nn.Module, grace: Updates, optimizer: Any, group: Any) -> None:
+def attach_updates(
+    model: nn.Module, grace: Updates, optimizer: Any, group: Any, reshard: Callable[[], None] | None = None
+) -> None:
     optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [] if optimizer is None else [optimizer]
     if not (optimizers and isinstance(model, nn.Module)):
         raise SettingsError("every exchanges an optimizer's updates of a module. Call enable(model, spec, optimizer).")
@@ -41,7 +43,7 @@ def attach_updates(model: nn.Module, grace: Updates, optimizer: Any, group: Any)
         if getattr(ddp, "_delay_all_reduce_params", None):
             raise SettingsError("every cannot be combined with delay_all_reduce_named_params, which always averages.")
     module = model.module if isinstance(model, DistributedDataParallel) else model
-    followed = TorchModel(grace.framework, optimizers, module=module)
+    followed = TorchModel(grace.framework, optimizers, module=module, reshard=reshard)
     group = group or (wrappers[0].process_group if wrappers else dist.group.WORLD)
     own_group = group_for_updates(group, optimizers[0].param_groups[0]["params"][0].device)
     transport = TorchDistributedTransport(own_group)

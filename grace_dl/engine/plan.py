@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Callable, Hashable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Sequence
 
 from grace_dl.engine.agreement import describe_tensors, digest_of
 from grace_dl.engine.policy import Policy
@@ -11,13 +11,16 @@ from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOAT32, FLOAT64
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.base import Scheme
+from grace_dl.methods.gauge import Gauge
 from grace_dl.methods.job import Spec, runs, spans_of
 from grace_dl.methods.method import Method
 from grace_dl.methods.schemes.gathered import Gathered
 from grace_dl.methods.schemes.replayed import Replayed
+from grace_dl.methods.schemes.scattered import scattering
 from grace_dl.methods.schemes.shared import SharedRounds
 from grace_dl.methods.schemes.sliced import Sliced
 from grace_dl.methods.schemes.summed import Summed, SummedExactly, SummedInPlace
+from grace_dl.state.ledger import Ledger
 from grace_dl.state.unsent import Unread
 
 #: Copying so many values into a bucket and back costs more than a collective of their own.
@@ -33,6 +36,11 @@ class Section(NamedTuple):
     specs: list[Spec]
     spans: list[slice]
     scheme: Scheme
+
+    def gauge(self, ledger: Ledger) -> Gauge | None:
+        """For its next job. What goes dense has no error to measure."""
+        gauge = ledger.gauge.start(self.specs)
+        return gauge if self.method.dense_type is None else None
 
 
 class Bucket(NamedTuple):
@@ -53,7 +61,7 @@ class Plan:
         world: int,
         make_scheme: Callable[[Method, Sequence[Spec], int, int], Scheme] | None = None,
     ) -> None:
-        self._make_scheme = make_scheme or _gradients_scheme
+        self._make_scheme = make_scheme or (_scattering_scheme if policy.scatters else _gradients_scheme)
         self.inputs, self.device = (policy, device, rank, world), device
         self.specs = [spec._replace(device=device) for spec in specs]
         self.names = [spec.name for spec in specs]
@@ -62,7 +70,8 @@ class Plan:
         self.dense_bytes = sum(spec.size * spec.dtype.itemsize for spec in specs)
         #: By index. An empty tensor has none, and is in no bucket.
         self.methods = {index: policy.method_for(spec) for index, spec in enumerate(self.specs) if spec.size}
-        self.unread = {method.layer: self._unread(method.layer) for method in policy.methods}
+        by_name = {self.names[index]: method for index, method in self.methods.items()}
+        self.unread = {method.layer: _unread(by_name, method.layer, policy.scatters) for method in policy.methods}
         self.has_varying_sizes = any(method.codec and method.codec.varying for method in policy.methods)
         #: The state, and the use of a loss scale, with which the last step succeeded.
         self.settled: tuple[bool, list[Any]] | None = None
@@ -76,12 +85,6 @@ class Plan:
 
     def count_by_bucket(self, indices: Iterable[int]) -> dict[int, int]:
         return Counter(self.bucket_of[index] for index in indices if index in self.bucket_of)
-
-    def _unread(self, layer: str) -> Unread:
-        methods = {self.names[index]: method for index, method in self.methods.items()}
-        reading = {name for name, method in methods.items() if method.layer == layer and method.keeps_errors}
-        sliced = {name for name in reading if methods[name].route == "alltoall" and methods[name].dense_type is None}
-        return Unread(frozenset(methods.keys() - reading), frozenset(methods.keys() - sliced))
 
     def _cut(self, indices: list[int], bucket_mb: float) -> list[list[int]]:
         """The members of a lane's buckets."""
@@ -108,6 +111,16 @@ class Plan:
             scheme = Replayed(scheme) if scheme.is_steady and self.device is not HOST else scheme
             sections.append(Section(method, indices, specs, spans_of(specs), scheme))
         return Bucket(members, sections, SharedRounds(self.device))
+
+
+def _unread(methods: Mapping[str, Method], layer: str, scatters: bool) -> Unread:
+    reading = {name: method for name, method in methods.items() if method.layer == layer and method.keeps_errors}
+    sliced = {
+        name
+        for name, method in reading.items()
+        if method.route == "alltoall" and method.dense_type is None and (method.users_scheme or not scatters)
+    }
+    return Unread(frozenset(methods.keys() - reading.keys()), frozenset(methods.keys() - sliced))
 
 
 def _lane_of(method: Method) -> Hashable:
@@ -141,3 +154,11 @@ def _gradients_scheme(method: Method, specs: Sequence[Spec], rank: int, world: i
     if method.route == "alltoall":
         return Sliced(codec, feedback, specs, rank, world)
     return codec.scheme(feedback, specs) or (Summed if codec.summable else Gathered)(codec, feedback, specs)
+
+
+def _scattering_scheme(method: Method, specs: Sequence[Spec], rank: int, world: int) -> Scheme:
+    codec, feedback, scheme = method.codec, method.feedback, None
+    is_float64 = method.dense_type is not None and method.dense_type == FLOAT64
+    if codec and feedback and not (method.users_scheme or is_float64):
+        scheme = scattering(codec, feedback, specs, rank, world)
+    return scheme or _gradients_scheme(method, specs, rank, world)

@@ -24,6 +24,8 @@ class Policy(NamedTuple):
     bucket_mb: float = 1.0
     seed: int = 0
     is_warming_up: bool = False
+    #: Each rank needs only its own rows of a result, as under FSDP.
+    scatters: bool = False
 
     @property
     def methods(self) -> list[Method]:

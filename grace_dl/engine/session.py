@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 from grace_dl.engine import inputs
@@ -63,7 +63,10 @@ class Session:
         self.damage: str | None = None
         #: Whether the ranks have made sure that their counters are the same, where a script may load them on one.
         self.is_synced = False
+        #: For `Policy.scatters`.
+        self.scatters = False
         self._channel: Channel | None = None
+        self._expected: list[Spec] = []
         self._binding: Any = None
         self._prefix = ""
         self._unregistered: dict[str, Group] = {}
@@ -132,6 +135,22 @@ class Session:
         name = replaced[0].name if replaced else self.channel.new_name() if self._channel else ""
         self.registered = {key: group for key, group in self.registered.items() if group not in replaced}
         self.registered.update(dict.fromkeys(shapes, Group(specs, name)))
+
+    def expect(self, named: Sequence[tuple[str, Tensor]]) -> None:
+        """For a report before the first step, where only that step shows which tensors will be registered."""
+        self._expected = []
+        for name, tensor in named:
+            with suppress(GraceError):
+                self._expected.append(Spec(name, *self.framework.describe(tensor), len(self._expected)))
+
+    def specs(self) -> list[Spec]:
+        """Of all the tensors that the script has given, without the slices that alltoall names for users' parts."""
+        met = self.ledger.met
+        return [spec for name, spec in met.items() if str(name).rpartition("[")[0] not in met] or self._expected
+
+    def plans(self) -> list[Plan]:
+        """Those of the latest exchanges."""
+        return [group.plan for group in {*self._unregistered.values(), *self.registered.values()} if group.plan]
 
     def start_check(self, tensor: Tensor, name: str, seconds: float | None, read: ReadSettings) -> bool:
         """Says whether the ranks' check has passed within `seconds`. With None it waits, and raises if they differ."""

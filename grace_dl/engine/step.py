@@ -44,14 +44,14 @@ class Group:
         self.specs, self.name = list(specs), name
         self.index = {spec.name: index for index, spec in enumerate(specs)}
         self.step: Step | None = None
-        self._plan: Plan | None = None
+        self.plan: Plan | None = None
         #: Where the latest gradient lay, and whether one step's have ever lain in several places.
         self.place: Any = None
         self.is_scattered = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own plan, since the copies of a buffer and of its views would no longer share memory."""
-        return {**vars(self), "_plan": None}
+        return {**vars(self), "plan": None}
 
     def check_entry(self, name: str, source: Array) -> None:
         spec = self.specs[self.index[name]]
@@ -66,12 +66,12 @@ class Group:
         ledger = store.ledger
         inputs = policy, self._device_for(policy, store), ledger.rank, ledger.world
         if any(spec.number != ledger.numbers[spec.name] for spec in self.specs):
-            self.specs, self._plan = [spec._replace(number=ledger.numbers[spec.name]) for spec in self.specs], None
-        if self._plan is None or self._plan.inputs != inputs:
+            self.specs, self.plan = [spec._replace(number=ledger.numbers[spec.name]) for spec in self.specs], None
+        if self.plan is None or self.plan.inputs != inputs:
             # The old plan's buffers go before the new one's come.
-            self._plan = None
-            self._plan = Plan(self.specs, *inputs)
-        return self._plan
+            self.plan = None
+            self.plan = Plan(self.specs, *inputs)
+        return self.plan
 
     def _device_for(self, policy: Policy, store: StateStore) -> Device:
         if self.place is None or self.is_scattered:
@@ -230,6 +230,7 @@ class Step:
             scale=self._scale,
             originals=tensors,
             store=store,
+            gauge=section.gauge(store.ledger),
             map=mapper(store.framework.threads()),
         )
 

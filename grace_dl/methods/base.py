@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, List, NamedTuple, Sequence
 
 import numpy as np
 
+from grace_dl.kernels.arrays import on_host
 from grace_dl.kernels.cpu.jit import ALONE
 from grace_dl.methods.job import Arrays, Job, Spec
 from grace_dl.methods.rounds import Rounds
-from grace_dl.methods.settings import Configured
+from grace_dl.methods.settings import SETTINGS, Configured, keys_of
 
 if TYPE_CHECKING:
     from grace_dl.methods.memories import Feedback
 
 #: For each field of a payload, each tensor's array.
 Fields = List[Arrays]
+#: These follow from the job and from the memory.
+_NOT_IN_A_SPEC = ("world_size", "use_memory")
 
 
 class Batch(NamedTuple):
@@ -65,6 +68,10 @@ class Scheme(ABC):
     def exchange(self, job: Job) -> Rounds:
         """Fills the job's targets."""
 
+    def sent_bytes(self) -> list[int] | None:
+        """Those of each tensor in the last exchange, if it knows them."""
+        return None
+
 
 @dataclass(frozen=True)
 class Codec(Configured, ABC):
@@ -98,6 +105,13 @@ class Codec(Configured, ABC):
     field_types: ClassVar[tuple[np.dtype, ...]]
 
     @property
+    def spec(self) -> str:
+        """The spec string that builds it."""
+        values = [(key, getattr(self, name)) for name, key in keys_of(self).items() if key not in _NOT_IN_A_SPEC]
+        others = [f"{key}={value}" for key, value in values[1:] if value != SETTINGS[key].default]
+        return ",".join([self.name + "".join(f":{value}" for _, value in values[:1]), *others])
+
+    @property
     def checks_lengths(self) -> bool:
         """Whether `decode` is safe with fields of other lengths than `lengths` gives."""
         return self.varying
@@ -118,6 +132,16 @@ class Codec(Configured, ABC):
         """Writes `weight` times the sum of what the ranks' payloads stand for, added in rank order."""
         for rank, fields in enumerate(payloads):
             self.decode(fields, out, weight, rank > 0)
+
+    def measure(self, fields: Fields, batch: Batch, weight: float = 1.0) -> None:
+        """Shows the job's gauge, if it has one, what was encoded and `weight` times what its payload stands for."""
+        job = batch.job
+        if job.gauge:
+            decoded = [job.device.empty((len(each),), np.float32) for each in batch.values]
+            self.decode(fields, Batch(job, batch.span, decoded, part=batch.part), weight, False)
+            for index, (spec, values) in enumerate(zip(job.specs[batch.span], map(on_host, batch.values))):
+                minus = on_host(batch.shared[index]) if batch.shared else 0
+                job.gauge.add(spec.name, values - minus, decoded[index])
 
     def prepare(self, batch: Batch) -> Arrays:
         """What to encode in place of the compensated gradients. Updates the peaks if that is something else."""

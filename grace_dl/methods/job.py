@@ -14,6 +14,7 @@ from grace_dl.kernels.arrays import Array, size_of
 from grace_dl.kernels.arrays import split as split
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.host import HOST
+from grace_dl.methods.gauge import Gauge
 
 Arrays = List[Array]
 #: Kind of state, then tensor name.
@@ -81,6 +82,8 @@ class Job:
     #: Where the sources and targets are weights: the `Rule` of the outer step.
     rule: Any = None
     map: Callable[..., Iterable[Any]] = map
+    #: If `report()` wants this exchange measured.
+    gauge: Gauge | None = None
     #: Bounds on each tensor's values, where a memory has agreed on some.
     limits: list[Any] = field(default_factory=list)
 

@@ -29,6 +29,13 @@ class Method(NamedTuple):
     dense_type: np.dtype | None = None
 
     @property
+    def spec(self) -> str:
+        """What a report calls it."""
+        if self.dense_type is not None:
+            return "none"
+        return self.codec.spec if self.codec and not self.users_scheme else self.compressor
+
+    @property
     def keeps_errors(self) -> bool:
         """Whether it may hold back a part of a gradient for a later step."""
         return bool(self.users_scheme or (self.feedback and self.feedback.keeps))

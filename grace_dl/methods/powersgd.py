@@ -96,6 +96,9 @@ class TwoSums(Scheme):
         self._all_peaks = device.zeros((len(specs),), np.float32)
         self._peaks = split(self._all_peaks, [1] * len(specs))
 
+    def sent_bytes(self) -> list[int]:
+        return [4 * (p + q) for p, q in zip(self._p_lengths, self._q_lengths)]
+
     def exchange(self, job: Job) -> Rounds:
         codec, memory = self._codec, self._memory
 
@@ -106,6 +109,8 @@ class TwoSums(Scheme):
             return Batch(job, span, job.kept("residuals", span)) if memory.keeps else compensated(span)
 
         def decode(span: slice, outputs: Arrays) -> None:
+            if job.gauge:
+                codec.measure([p[span], q[span]], matrices(span))
             residuals = job.kept("residuals", span) if memory.keeps else _NOTHING
             codec.expand([p[span], q[span]], Batch(job, span, outputs), job.scale, residuals)
             # A non-finite value on any rank has reached Q by now.

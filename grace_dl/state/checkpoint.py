@@ -278,7 +278,7 @@ def apply(store: StateStore, own: Tree) -> None:
     slices = [found for found in map(_SLICE_NAME.fullmatch, map(str, saved)) if found and found[1] in saved]
     ledger.sliced_among = {int(found[2]) for found in slices}
     ledger.unclaimed = SavedNames({name: shape for name, shape in shapes_in(own).items() if name not in known})
-    ledger.awaited = set(saved) if ledger.met.isdisjoint(saved) else set()
+    ledger.awaited = set(saved) if ledger.met.keys().isdisjoint(saved) else set()
     ledger.shapes = {**known, **shapes_in(own)}
     ledger.steps = {name: saved[name]["steps"] if name in saved else 0 for name in ledger.shapes}
     in_order = [*sorted(saved, key=lambda name: saved[name]["place"]), *(name for name in known if name not in saved)]

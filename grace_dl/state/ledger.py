@@ -11,6 +11,7 @@ from grace_dl.errors import CheckpointError, GraceError
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import FLOATS, name_of
 from grace_dl.kernels.host import HOST
+from grace_dl.methods.gauge import Gauge
 from grace_dl.methods.job import Spec
 from grace_dl.state.names import SavedNames, renamed
 
@@ -38,8 +39,9 @@ class Ledger:
     device: Device = HOST
     dense_bytes: int = 0
     sent_bytes: int = 0
-    #: The names that the script has given. A checkpoint may have brought others.
-    met: set[str] = field(default_factory=set)
+    gauge: Gauge = field(default_factory=Gauge)
+    #: The tensors that the script has given, in its order. A checkpoint may have brought others.
+    met: dict[str, Spec] = field(default_factory=dict)
     #: The names of the checkpoint that was loaded, for as long as the script has given none of them.
     awaited: set[str] = field(default_factory=set)
     unclaimed: SavedNames = field(default_factory=lambda: SavedNames({}))
@@ -102,7 +104,7 @@ class Ledger:
         self.check(name, shape, dtype)
         self.shapes[name] = shape
         self.steps.setdefault(name, 0)
-        self.met.add(name)
         if name in self.awaited:
             self.awaited = set()
-        return Spec(name, shape, dtype, self.numbers.setdefault(name, len(self.numbers)))
+        spec = self.met[name] = Spec(name, shape, dtype, self.numbers.setdefault(name, len(self.numbers)))
+        return spec

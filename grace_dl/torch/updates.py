@@ -124,6 +124,26 @@ class Follower:
                 gradient.mul_(inverse.to(gradient.device))
 
 
+def leave_unscaling_to(scaler: Any, optimizers: list[Any]) -> None:
+    """For Lightning, which will not clip for an optimizer that unscales. Ours then say so only in `scaler.step`."""
+    ours = [each for each in optimizers if _IS_UNSCALED_HERE in vars(each)]
+
+    def say(unscales: bool) -> None:
+        for optimizer in ours:
+            setattr(optimizer, _SUPPORTS_SCALING, unscales)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        say(True)
+        try:
+            return type(scaler).step(scaler, *args, **kwargs)
+        finally:
+            say(False)
+
+    say(False)
+    if scaler and ours:
+        scaler.step = step
+
+
 def end_updates_of(module: torch.nn.Module) -> None:
     """Called on all ranks: settles an exchange of this module's updates, if there is one, and takes its hooks off."""
     for follower in sorted(_followers, key=lambda each: each.number):

@@ -25,6 +25,16 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, in the same memory. Any other value as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _values_of(parameter: torch.Tensor) -> torch.Tensor:
+    """Real, and on this rank."""
+    return torch.view_as_real(parameter.detach()) if parameter.is_complex() else local_part(parameter)
+
+
 class ModuleHook:
     """A copy or a pickle of the module gets a function that does nothing instead, and loads without this package."""
 
@@ -49,7 +59,10 @@ class _LoadHook(ModuleHook):
 
 
 class TorchModel(Model):
-    """With no `module`, it has the optimizers' parameters, and finds the modules that hold them."""
+    """With no `module`, it has the optimizers' parameters, and finds the modules that hold them.
+
+    A sharded model comes with `reshard`, which frees the whole weights that FSDP has gathered.
+    """
 
     def __init__(
         self,
@@ -57,15 +70,19 @@ class TorchModel(Model):
         optimizers: Sequence[Any],
         named_parameters: Iterable[tuple[str, torch.Tensor]] = (),
         module: nn.Module | None = None,
+        reshard: Callable[[], None] | None = None,
     ) -> None:
         for optimizer in optimizers:
             _require_hooks(optimizer)
         self._framework, self.optimizers, self._module = framework, list(optimizers), module
+        self._reshard = reshard
         self._names = {id(tensor): name for name, tensor in reversed(list(named_parameters))}
         self.normalises = all(_OF_NORMALISING_OPTIMIZERS & set(each.defaults) for each in optimizers)
         self.on_load: Callable[[list[torch.Tensor]], None] = lambda tensors: None
         self.parameters: list[torch.Tensor] = []
-        self._complex: list[torch.Tensor] = []
+        #: The parameters whose values are exchanged through another tensor, and the others.
+        self._viewed: list[torch.Tensor] = []
+        self._plain: list[torch.Tensor] = []
         self._buffers: list[tuple[dict[str, Any], str]] = []
         self._owners: list[tuple[str, nn.Module]] = []
         #: Those of hooks on a wrapper around the model.
@@ -86,26 +103,34 @@ class TorchModel(Model):
 
     def _read_signature(self) -> Any:
         counts = [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
-        # Moving a model replaces its buffers, and leaves our real views of complex parameters behind.
-        places = [id(table.get(key)) for table, key in self._buffers] + [each.data_ptr() for each in self._complex]
-        ties = len(set(map(torch.Tensor.data_ptr, self.parameters)))
+        # Moving a model replaces its buffers, and leaves our views of parameters behind.
+        places = [id(table.get(key)) for table, key in self._buffers]
+        places += [local_part(each).data_ptr() for each in self._viewed]
+        ties = len(set(map(torch.Tensor.data_ptr, self._plain)))
         return counts, [each.requires_grad for each in self.parameters], places, ties
 
+    def drop_copies(self) -> None:
+        if self._reshard:
+            self._reshard()
+
     def _find_tensors(self) -> Tensors:
+        self.drop_copies()
         own = self._module.named_parameters() if self._module is not None else ()
         named: dict[int, tuple[str, torch.Tensor]] = {id(tensor): (name, tensor) for name, tensor in own}
         for index, tensor in enumerate(each for optimizer in self.optimizers for each in parameters_of(optimizer)):
             named.setdefault(id(tensor), (self._names.get(id(tensor), f"optimizer.{index}"), tensor))
         found = Tensors({}, {}, {})
+        for name, tensor in named.values():
+            _require_whole(name, tensor, may_be_sharded=bool(self._reshard))
         for name, tensor in _once_each(list(named.values())):
-            real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
-            (found.parameters if tensor.requires_grad else found.others)[name] = real
+            (found.parameters if tensor.requires_grad else found.others)[name] = _values_of(tensor)
         if self._module is not None:
             self._owners = list(self._module.named_modules())
         elif list(named) != list(map(id, self.parameters)):
             self._owners = _modules_holding(named)
         self.parameters, self._buffers, seen = [tensor for _, tensor in named.values()], [], set(named)
-        self._complex = [each for each in self.parameters if each.is_complex()]
+        self._viewed = [each for each in self.parameters if _values_of(each) is not each]
+        self._plain = [each for each in self.parameters if _values_of(each) is each]
         for prefix, module in self._owners:
             if module not in self._load_hooks:
                 self._load_hooks[module] = module._register_load_state_dict_pre_hook(_LoadHook(self, module))
@@ -119,7 +144,8 @@ class TorchModel(Model):
         return found
 
     def names_of(self, tensors: Iterable[Any]) -> list[str]:
-        addresses = {each.data_ptr() for each in tensors if isinstance(each, torch.Tensor) and not each.is_sparse}
+        dense = (each for each in map(local_part, tensors) if isinstance(each, torch.Tensor) and not each.is_sparse)
+        addresses = {each.data_ptr() for each in dense}
         groups = self._tensors if addresses else ()
         return [name for group in groups for name, tensor in group.items() if tensor.data_ptr() in addresses]
 
@@ -132,15 +158,14 @@ class TorchModel(Model):
 
 def _once_each(named: list[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
     """Two parameters in the same memory are tied too. Stepping it twice would make training diverge."""
-    for name, tensor in named:
-        _require_whole(name, tensor)
-    by_place: dict[Any, tuple[str, torch.Tensor]] = {}
+    by_place: dict[Any, tuple[str, torch.Tensor, bool]] = {}
     for name, tensor in sorted(named, key=lambda pair: not pair[1].requires_grad):
-        by_place.setdefault((tensor.data_ptr(), tensor.numel() or name), (name, tensor))
+        local = local_part(tensor)
+        by_place.setdefault((local.data_ptr(), local.numel() or name), (name, local, tensor.requires_grad))
     trained = sorted(
-        (tensor.data_ptr(), tensor.numel() * tensor.element_size(), name)
-        for name, tensor in by_place.values()
-        if tensor.requires_grad and tensor.is_contiguous() and tensor.numel()
+        (local.data_ptr(), local.numel() * local.element_size(), name)
+        for name, local, is_trained in by_place.values()
+        if is_trained and local.is_contiguous() and local.numel()
     )
     for (start, length, name), (next_start, _, other) in zip(trained, trained[1:]):
         if next_start < start + length:
@@ -148,7 +173,7 @@ def _once_each(named: list[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.T
                 f"every cannot serve {name!r} and {other!r}, which share a part of their memory. Keep one parameter, "
                 "and take the slice in forward()."
             )
-    kept = {name for name, _ in by_place.values()}
+    kept = {name for name, *_ in by_place.values()}
     return [pair for pair in named if pair[0] in kept]
 
 
@@ -178,8 +203,11 @@ def _require_hooks(optimizer: Any) -> None:
         raise SettingsError(f"every follows a torch optimizer, and {kind} is none. If it wraps one, pass that.")
 
 
-def _require_whole(name: str, tensor: torch.Tensor) -> None:
+def _require_whole(name: str, tensor: torch.Tensor, may_be_sharded: bool) -> None:
     if isinstance(tensor, nn.parameter.UninitializedParameter):
         raise SettingsError(f"{name!r} has no shape yet. Run one forward pass before compression is turned on.")
-    if type(tensor).__name__ in ("DTensor", "FlatParameter"):
-        raise SettingsError(f"every needs whole parameters on each rank, but {name!r} is sharded.")
+    if type(tensor).__name__ in ("DTensor", "FlatParameter") and not may_be_sharded:
+        raise SettingsError(
+            f"{name!r} is sharded. every serves that only under fully_shard, through grace_dl.dist.enable with the "
+            "replicas as its group."
+        )

@@ -10,11 +10,13 @@ from typing import Any, Callable, Iterable, Iterator, Tuple
 import numpy as np
 
 from grace_dl.engine.agreement import Check, describe_tensors, digest_of
+from grace_dl.engine.plan import Plan
 from grace_dl.engine.policy import Policy
 from grace_dl.engine.session import Session
 from grace_dl.errors import GraceError
 from grace_dl.framework import Tensor
 from grace_dl.kernels.arrays import on_host
+from grace_dl.kernels.host import HOST
 from grace_dl.state import checkpoint, loading
 from grace_dl.state.store import StateStore
 from grace_dl.updates import saving
@@ -23,7 +25,7 @@ from grace_dl.updates.defaults import Situation, policy_for
 from grace_dl.updates.interval import Stopwatch, choose_interval
 from grace_dl.updates.members import Members
 from grace_dl.updates.model import Model
-from grace_dl.updates.plans import MakeScheme
+from grace_dl.updates.plans import MakeScheme, Plans
 from grace_dl.updates.rounds import Order, Rounds
 from grace_dl.updates.rule import Schedule
 from grace_dl.updates.state import UpdateState, write
@@ -122,6 +124,7 @@ class Exchange:
         for name, tensor in members.tensors.items():
             state.set_weights(members.model, name, tensor, on_host(state.shared[name]))
         rounds.alignment().copy_tensors(members.others, 0)
+        members.model.drop_copies()
 
     def end(self) -> None:
         if self._rounds:
@@ -141,11 +144,24 @@ class Exchange:
             for name, values in (self._saved.shared(members.shapes) if self._saved else self.state.shared).items():
                 self._set_aside[name] = members.read(name).copy()
                 write(members.model, members.everything[name], on_host(values))
+            members.model.drop_copies()
             yield
         finally:
             own, self._set_aside, members = self._set_aside, None, self.members
             for name, values in own.items():
                 write(members.model, members.everything[name], values)
+            members.model.drop_copies()
+
+    def plans(self, policy: Policy, store: StateStore, schedule: Schedule) -> list[Plan]:
+        """Those of the last round, or else of the next."""
+        if self._members is None:
+            return []
+        plans, members, ledger = self._rounds and self._rounds.plans, self.members, store.ledger
+        if not plans:
+            policy = policy_for(schedule, policy).at_step(self.steps)
+            inputs = members.specs, members.statistics, policy, HOST, ledger.rank, ledger.world
+            plans = Plans(inputs, self._make_scheme)
+        return [plans.parameters, plans.statistics]
 
     def state_dict(self, of_all_ranks: bool = False) -> dict[str, Any]:
         session = self._session
@@ -156,7 +172,7 @@ class Exchange:
         store, state, rounds = self._read_store(), self.state, self._rounds
         updates = rounds.unapplied() if rounds else {}
         known_by = {*updates, *state.rounding} - (rounds.members.statistics if rounds else set())
-        checksums = {name: checksum_of(self._own_weights(name)) for name in sorted(known_by)}
+        checksums = {name: checksum_of(self.own_weights(name)) for name in sorted(known_by)}
         ranks = [{**checkpoint.capture(store), saving.KEY: saving.own_part(state, updates, checksums)}]
         if of_all_ranks and rounds:
             ranks = rounds.alignment().gather_trees(ranks.pop, "gather_state_dict()")
@@ -181,7 +197,8 @@ class Exchange:
         if self._saved:
             self._saved.choice = None
 
-    def _own_weights(self, name: str) -> np.ndarray:
+    def own_weights(self, name: str) -> np.ndarray:
+        """Also while the model holds the shared ones."""
         set_aside = (self._set_aside or {}).get(name)
         return self.members.read(name) if set_aside is None else set_aside
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Callable, Collection
+from typing import Callable, Collection, Mapping
 
 import numpy as np
 
 from grace_dl.engine.session import Session
 from grace_dl.framework import Tensor
+from grace_dl.kernels.dtypes import HALVES
+from grace_dl.state.names import SavedNames
 from grace_dl.state.store import StateStore
 from grace_dl.updates.model import Model
+from grace_dl.updates.state import widened, write
 
 
 class Members:
@@ -36,3 +39,14 @@ class Members:
 
     def read(self, name: str) -> np.ndarray:
         return self.model.read(self.everything[name], on_host=True)
+
+    def write_saved(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Under their names in a checkpoint, which may have had other wrappers."""
+        shapes = self.shapes
+        new_names = SavedNames({name: array.shape for name, array in weights.items()}).new_names(shapes)
+        for old, values in weights.items():
+            name = new_names.get(old, old)
+            if shapes.get(name) == values.shape:
+                is_half = values.dtype in HALVES
+                write(self.model, self.everything[name], widened(values) if is_half else values)
+        self.model.drop_copies()

@@ -45,3 +45,6 @@ class Model(ABC):
     @abstractmethod
     def commit(self, array: Array, tensor: Tensor) -> None:
         """Makes an array from `open` the tensor's values, if it is not the tensor's own memory."""
+
+    def drop_copies(self) -> None:  # noqa: B027
+        """Called after weights were written outside a step, in case a wrapper computes on copies of them."""

@@ -43,7 +43,7 @@ def device_for(weights: Mapping[str, Array], policy: Policy, store: StateStore) 
 class Plans:
     """One plan for the parameters, and one for the running statistics. They last as long as their `inputs` do."""
 
-    def __init__(self, inputs: tuple[Any, ...], store: StateStore, make_scheme: MakeScheme) -> None:
+    def __init__(self, inputs: tuple[Any, ...], make_scheme: MakeScheme) -> None:
         specs, statistics, policy, self.device, rank, world = self.inputs = inputs
 
         def plan(of_statistics: bool, policy: Policy) -> Plan:
@@ -54,9 +54,6 @@ class Plans:
         self.parameters, self.statistics = plan(False, policy), plan(True, policy._replace(is_warming_up=True))
         self.description = {"settings": policy.describe(), "tensors": describe_tensors(specs)}
         self.digest = digest_of(self.description)
-        for each in store.all():
-            for table in each.by_kind.values():
-                table.update({name: self.device.adopt(array) for name, array in table.items()})
 
 
 def job_of(
@@ -83,5 +80,6 @@ def job_of(
         originals=[tensors[name] for name in names],
         store=store,
         rule=rule,
+        gauge=section.gauge(ledger),
         map=mapper(store.framework.threads()),
     )

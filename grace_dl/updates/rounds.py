@@ -114,7 +114,9 @@ class Rounds:
         if not (self.plans and self.plans.inputs == inputs):
             # The old plans' buffers go before the new ones come.
             self.plans = None
-            self.plans = Plans(inputs, order.store, self._make_scheme)
+            self.plans = Plans(inputs, self._make_scheme)
+            for table in (table for each in order.store.all() for table in each.by_kind.values()):
+                table.update({name: device.adopt(array) for name, array in table.items()})
         return self.plans
 
     def _send(self, order: Order, waits: bool) -> Transfer:

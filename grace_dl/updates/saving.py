@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Dict, Mapping, Sequence
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from grace_dl.kernels.host import as_float32, converted
 from grace_dl.methods.settings import SETTINGS
 from grace_dl.state.checkpoint import Tree, shapes_in
 from grace_dl.state.names import SavedNames, Shapes
+from grace_dl.state.resharding import Recut
 from grace_dl.updates.alignment import checksum_of
 from grace_dl.updates.rule import Rule
-from grace_dl.updates.state import Update, UpdateState
+from grace_dl.updates.state import Update, UpdateState, widened
 
 KEY = "updates"
+Arrays = Dict[str, np.ndarray]
 
 
 def _packed(flat: np.ndarray) -> Tree:
@@ -80,6 +82,51 @@ def _rule(lr: float, momentum: float, keeps_sign: bool) -> Rule:
     return Rule(float(lr), float(momentum), bool(keeps_sign))
 
 
+def mean_of(
+    checkpoints: Sequence[Sequence[Tree]], weights: Sequence[Sequence[Arrays]], recut: Recut
+) -> tuple[Tree, Tree, Arrays]:
+    """The common part, the own part and the weights of a rank that stands for the mean of the saved replicas.
+
+    Both arguments are by shard, then by replica.
+    """
+    saved = [list(map(Saved, replicas)) for replicas in checkpoints]
+    exact = recut.table([_mean(list(map(Saved._unrounded, *pair))) for pair in zip(saved, weights)])
+    dtypes = {name: array.dtype for name, array in weights[0][0].items()}
+    held = {
+        name: values if dtypes[name] == FLOAT64 else _rounded(values, dtypes[name]) for name, values in exact.items()
+    }
+    means = recut.table([{name: mean for name, (mean, _) in replicas[0]._means.items()} for replicas in saved])
+    sent = recut.table([_mean([each._ranks[0]["sent"] for each in replicas]) for replicas in saved])
+    rules = {name: rule for replicas in saved for name, (_, rule) in replicas[0]._means.items()}
+    first = saved[0][0]
+    state = UpdateState(
+        first.steps,
+        first.choice,
+        shared=recut.table([replicas[0]._shared for replicas in saved]),
+        momentum=recut.table([replicas[0]._momentum for replicas in saved]),
+        rounding={
+            name: np.asarray(exact[name] - as_float32(each), FLOAT32)
+            for name, each in held.items()
+            if each.dtype in HALVES
+        },
+    )
+    updates = {
+        name: Update(mean.ravel(), sent[name].astype(FLOAT32).ravel(), rules[name])
+        for name, mean in means.items()
+        if mean.size
+    }
+    checksums = {name: checksum_of(held[name]) for name in {*updates, *state.rounding}}
+    return common_part(state, updates), own_part(state, updates, checksums), held
+
+
+def _mean(tables: Sequence[Arrays]) -> Arrays:
+    return {name: np.asarray(np.mean([each[name] for each in tables], 0, FLOAT64)) for name in tables[0]}
+
+
+def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return converted(values.astype(FLOAT32), dtype)
+
+
 class Saved:
     """A checkpoint's state of updates, read in full as it is loaded, and fitted to the weights at the next step."""
 
@@ -111,6 +158,11 @@ class Saved:
             "sent": {name: _unpacked(each, shapes[name]) for name, each in own["sent"].items()},
             **{key: set(own[key]) for key in ("restarted", "announced")},
         }
+
+    def _unrounded(self, weights: Arrays) -> Arrays:
+        """Of the exchanged ones among the weights of the one rank that has saved it."""
+        rounding = self._ranks[0]["rounding"]
+        return {name: widened(weights[name]) + rounding.get(name, 0) for name in self._shared}
 
     def shared(self, shapes: Shapes) -> dict[str, np.ndarray]:
         """Under the names that the model has now."""

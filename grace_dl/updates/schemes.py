@@ -115,6 +115,9 @@ class GatheredUpdates(UpdateScheme):
         layout = Layout.of(codec, specs)
         self._draft, self._inbox = Draft(layout, device=specs[0].device), Inbox(layout)
 
+    def sent_bytes(self) -> list[int]:
+        return self._draft.sent_bytes()
+
     def encode(self, job: Job) -> Round:
         # PowerSGD then finds the factors of this rank's own update.
         job.each_span(partial(self._encode, replace(job, world=1)))
@@ -194,11 +197,15 @@ class SummedUpdates(UpdateScheme):
         self._peaks = split(device.zeros((len(specs),), np.float32), [1] * len(specs))
         self._is_lossless = type(codec) is Dense
 
+    def sent_bytes(self) -> list[int]:
+        return [share.nbytes for share in self._shares]
+
     def encode(self, job: Job) -> Round:
         def encode(span: slice) -> None:
             batch = self.drift(job, span, self._peaks[span], self._own[span] if self._is_lossless else None)
             for shares in [self._shares] if self._is_lossless else [self._shares, self._own]:
                 self._codec.encode(batch, [shares[span]])
+            self._codec.measure([self._shares[span]], batch, job.world)
 
         job.each_span(encode)
         return Sum(self._buffer)

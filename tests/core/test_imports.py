@@ -14,6 +14,7 @@ ALLOWED = {
     "updates": {"kernels", "transports", "methods", "framework", "state", "engine"},
     "auto": BELOW_FRONT_ENDS,
     "compat": BELOW_FRONT_ENDS,
+    "integrations": {*BELOW_FRONT_ENDS, "torch", "dist"},
     **dict.fromkeys(FRONT_ENDS, {*BELOW_FRONT_ENDS, "versions"}),
 }
 
@@ -28,7 +29,7 @@ def imported_folders(path):
 
 def test_imports_point_one_way():
     for layer, below in ALLOWED.items():
-        allowed = {layer, "errors", *below, *(["torch"] if layer == "dist" else [])}
+        allowed = {layer, "errors", "table", *below, *(["torch"] if layer == "dist" else [])}
         paths = list((ROOT / "grace_dl" / layer).rglob("*.py"))
         assert paths
         assert {(path.name, each) for path in paths for each in imported_folders(path) if each not in allowed} == set()

@@ -33,7 +33,8 @@ def test_every_call_for_users_has_its_arguments_and_an_example():
     methods = [each for name, each in inspect.getmembers(Communicator, inspect.isfunction) if name[0] != "_"]
     calls = [each for each in methods if not each.__doc__.startswith("For ")]
     calls += [Communicator, Bucketed, Compressor, Memory, check_method, grace_dl.register_method]
-    for call in [*calls, grace_dl.dist.grace_from_params, grace_dl.dist.register_hook, grace_dl.dist.enable]:
+    calls += [getattr(grace_dl.dist, name) for name in grace_dl.dist.__all__ if name.islower()]
+    for call in calls:
         arguments = set(inspect.signature(call.__init__ if inspect.isclass(call) else call).parameters)
         undocumented = [each for each in arguments - {"self", "args", "kwargs"} if f" {each}: " not in call.__doc__]
         assert ">>> " in call.__doc__ and not undocumented, call

@@ -33,6 +33,9 @@ class Gathered(Scheme):
         layout = Layout.of(codec, specs)
         self._draft, self._inbox = Draft(layout, device=specs[0].device), Inbox(layout)
 
+    def sent_bytes(self) -> list[int]:
+        return self._draft.sent_bytes()
+
     def _encode(self, job: Job, span: slice) -> None:
         codec, memory, draft = self._codec, self._memory, self._draft
         if codec.takes_feed and job.device.takes_feeds:

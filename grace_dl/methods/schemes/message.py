@@ -125,6 +125,7 @@ class Draft:
         if not self._codec.varying:
             fields = self.fields(batch.span)
             self._codec.encode(batch, fields)
+            self._codec.measure(fields, batch)
             return fields
         layout, types = self._layout, self._codec.field_types
         room = [
@@ -136,7 +137,13 @@ class Draft:
         fields = [[array[:used] for array, used in zip(arrays, each)] for arrays, each in zip(room, lengths.T.tolist())]
         in_order = [array.view(np.int32) for arrays in zip(*fields) for array in arrays]
         self._pieces[batch.span.start] = self._joiners[batch.span.start].join(in_order)
+        self._codec.measure(fields, batch)
         return fields
+
+    def sent_bytes(self) -> list[int]:
+        layout = self._layout
+        lengths = self._lengths if self._codec.varying else layout.lengths
+        return (4 * (layout.header // layout.count + lengths.sum(1, np.int64))).tolist()
 
     def gather(self) -> Gather | GatherVarying:
         """The round that shares the finished message."""

@@ -26,10 +26,13 @@ class Replayed(Scheme):
         #: The recorded step's rounds, each with the arrays in which its outcome lay.
         self._rounds: list[tuple[Round, Arrays]] = []
 
+    def sent_bytes(self) -> list[int] | None:
+        return self.scheme.sent_bytes()
+
     def exchange(self, job: Job) -> Rounds:
         arrays = _borrowed(job)
         inputs = job.scale, job.rule, list(map(_whereabouts, arrays))
-        if inputs != self._last_inputs:
+        if inputs != self._last_inputs or job.gauge:
             self._last_inputs, self._recording, self._rounds = inputs, None, []
             return self.scheme.exchange(job)
         return self._replay(job) if self._recording else self._record(job, arrays)

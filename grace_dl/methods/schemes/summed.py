@@ -28,6 +28,9 @@ class Summed(Scheme):
         self._all_peaks = specs[0].device.zeros((len(specs),), np.float32)
         self._peaks = split(self._all_peaks, [1] * len(specs))
 
+    def sent_bytes(self) -> list[int]:
+        return [share.nbytes for share in self._shares]
+
     def exchange(self, job: Job) -> Rounds:
         codec, memory = self._codec, self._memory
         sparse = isinstance(codec, SparseCodec)
@@ -39,6 +42,7 @@ class Summed(Scheme):
                 Batch(job, span, job.read(span)) if bare else compensated(codec, memory, job, span, self._peaks[span])
             )
             codec.encode(batch, [self._shares[span]])
+            codec.measure([self._shares[span]], batch, job.world)
             memory.update(codec, [self._shares[span]], batch, weight=job.world)
 
         def decode(span: slice, outputs: Arrays) -> None:
@@ -60,6 +64,9 @@ class SummedInPlace(Scheme):
     def __init__(self, codec: Codec, memory: Feedback, specs: Sequence[Spec]) -> None:
         self._codec, self._memory, self._specs = codec, memory, specs
         self._with_buffer: Summed | None = None
+
+    def sent_bytes(self) -> list[int]:
+        return [4 * spec.size for spec in self._specs]
 
     def exchange(self, job: Job) -> Rounds:
         (source,), (target,) = job.sources, job.targets
@@ -83,6 +90,9 @@ class SummedExactly(Scheme):
     def __init__(self, specs: Sequence[Spec]) -> None:
         self._sizes = [spec.size for spec in specs]
         self._buffer = specs[0].device.empty((sum(self._sizes),), np.float64)
+
+    def sent_bytes(self) -> list[int]:
+        return [8 * size for size in self._sizes]
 
     def exchange(self, job: Job) -> Rounds:
         def shaped(flat: Array) -> Arrays:

@@ -1,0 +1,94 @@
+"""Compression for Lightning's `Trainer`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, XLAStrategy
+
+from grace_dl.dist import grace_for, snapshots
+from grace_dl.errors import SettingsError
+from grace_dl.integrations import common, resuming
+from grace_dl.torch.updates import leave_unscaling_to
+
+if TYPE_CHECKING:
+    from grace_dl.dist._types import GraceObject
+
+_KEY = "grace_dl"
+
+
+class GraceCallback(Callback):
+    """Turns compression on for a trainer's `fit`. Its `grace` is the grace object. On one process it does nothing.
+
+    Args:
+        spec: As for `grace_dl.dist.enable`. With None, the environment variable GRACE_DL gives it.
+
+    Raises:
+        SettingsError: The spec cannot be read. From `fit`: the strategy is DeepSpeed, FSDP or anything else but DDP.
+
+    Example:
+        >>> from grace_dl.integrations.lightning import GraceCallback
+        >>> GraceCallback("topk:0.01,bits=2,every=1").grace.every
+        1
+    """
+
+    def __init__(self, spec: Any = None) -> None:
+        self.grace: GraceObject = grace_for(spec)
+        self._is_on = False
+        self._module: LightningModule | None = None
+        self._loaded: list[snapshots.Snapshot] = []
+        self._validation = ExitStack()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy, self._loaded = trainer.strategy, []
+        if stage != "fit" or self.grace.is_off:
+            return
+        is_served = isinstance(strategy, (DDPStrategy, SingleDeviceStrategy))
+        if not is_served or isinstance(strategy, (DeepSpeedStrategy, XLAStrategy)):
+            common.refuse(type(strategy).__name__)
+        if self._module not in (None, pl_module):
+            raise SettingsError("This GraceCallback has served another module. Give each module its own.")
+        self._is_on = trainer.world_size > 1
+        self.grace = self.grace if self._is_on else grace_for("off")
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._loaded = checkpoint.get(_KEY, [])
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_on:
+            self._module, scaler = pl_module, getattr(trainer.precision_plugin, "scaler", None)
+            common.turn_on(self.grace, trainer.strategy.model, trainer.optimizers, scaler)
+            # A callback is not asked about a checkpoint of the weights alone.
+            common.use_shared_weights(self.grace, trainer, "save_checkpoint")
+            leave_unscaling_to(scaler, trainer.optimizers)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Only by now has the optimizer's state been loaded."""
+        loaded, self._loaded = self._loaded, []
+        if self._is_on:
+            resuming.resume(self.grace, loaded)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._is_on:
+            pl_module.log_dict({key: float(value) for key, value in common.log_entries(self.grace).items()})
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation.enter_context(self.grace.shared_weights())
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._validation.close()
+        # Another callback may now save, on this rank alone.
+        self._is_on = False
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._is_on:
+            checkpoint[_KEY] = self._loaded or snapshots.gather(self.grace)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_on:
+            self.grace.settle()
