@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -294,6 +295,23 @@ def half_precision_weights_lose_nothing_in_another_layout(site, folder):
     resumed, _, its_grace = trained("1x4")
     dcp.load({"grace": its_grace.stateful()}, checkpoint_id=folder)
     assert math.isclose(total(resumed, its_grace), total(model, grace) / 2, rel_tol=1e-6)
+
+
+@case()
+def a_checkpoint_of_format_1_still_loads(site, folder):
+    """Two ranks have saved it, with a round in flight."""
+    saved = torch.load(Path(__file__).with_name("format1.pt"), weights_only=True)
+    for layout in filter(meshes, ["ddp2", "ddp4"]):
+        model = nn.Linear(12, 4)
+        optimizer = ADAMW(model.parameters())
+        grace = enable(model, "topk:0.1,bits=2,every=2,overlap=true", optimizer, meshes(layout)[1])
+        grace.stateful().load_state_dict({"ranks": tuple(saved)})
+        own = [each["weights"]["weight"] for each in saved]
+        torch.testing.assert_close(model.weight.data, own[site.rank] if layout == "ddp2" else (own[0] + own[1]) / 2)
+        if layout == "ddp2":
+            assert torch.equal(optimizer.state[model.bias]["exp_avg"], saved[site.rank]["optimizers"][0][1]["exp_avg"])
+        grace.settle()
+        assert grace.stats()["steps"] == 3 and not torch.equal(own[0], own[1])
 
 
 @case()
