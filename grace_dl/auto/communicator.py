@@ -71,12 +71,12 @@ class Auto(Bucketed):
             >>> grace.choice is None
             True
         """
-        self._session.require_rest("choose_again()")
+        self._grace_session.require_rest("choose_again()")
         self.compressor.decision, self.compressor.restored = None, True
 
     @property
     def route(self) -> str:  # type: ignore[override]
-        route, transport = self.compressor.method.route, self._session.transport
+        route, transport = self.compressor.method.route, self._grace_session.transport
         # A checkpoint may come from another transport.
         return "allgather" if route == "alltoall" and transport and not transport.has_alltoall else route
 
@@ -98,7 +98,7 @@ class Auto(Bucketed):
             return super().step_all([(name, self._outgoing(name, tensor)) for name, tensor in named])
 
     def start_check(self, tensor: Tensor, name: str, seconds: float | None) -> bool:
-        if self._has_nothing_to_do() or self._session.steps:
+        if self._has_nothing_to_do() or self._grace_session.steps:
             return super().start_check(tensor, name, seconds)
         with self._watch():
             return super().start_check(self._outgoing(name, tensor), name, seconds)
@@ -113,7 +113,7 @@ class Auto(Bucketed):
         return super().send_bundle(bundle) if self._has_nothing_to_do() else None
 
     def receive_step(self, handles: Any, ctx: Any) -> Tensor:
-        if self._has_nothing_to_do() or not self._session.steps:
+        if self._has_nothing_to_do() or not self._grace_session.steps:
             return super().receive_step(handles, ctx)
         with self._watch():
             return super().receive_step(handles, ctx)
@@ -130,23 +130,23 @@ class Auto(Bucketed):
 
     @contextmanager
     def _watch(self) -> Iterator[None]:
-        if not self._session.steps:
+        if not self._grace_session.steps:
             # The step itself raises the same, and tells the other ranks.
             with suppress(GraceError):
                 self._before_exchange()
-        exchanged, self._watching = self._session.ledger.dense_bytes, True
+        exchanged, self._watching = self._grace_session.ledger.dense_bytes, True
         try:
             yield
         finally:
             self._watching = False
-        if self._session.ledger.dense_bytes != exchanged:
+        if self._grace_session.ledger.dense_bytes != exchanged:
             self._after_exchange()
 
     def _outgoing(self, name: str, tensor: Tensor) -> Tensor:
         if not (isinstance(name, str) and self.framework.is_tensor(tensor)):
             return tensor
         self._specs[name] = Spec(name, *inputs.describe(self.framework, tensor, name), 0)
-        if self._lap and not self._session.steps:
+        if self._lap and not self._grace_session.steps:
             self.framework.wait(tensor)
             self._lap.gradient, self._lap.last_opened = tensor, perf_counter()
         return tensor
@@ -158,13 +158,13 @@ class Auto(Bucketed):
             method = part.method._replace(route=self.route)
             part.restored, self._lap, self._trials = False, None, None
             self._switch(method, part.decision and part.decision._replace(spec=method.spec), "keeps its checkpoint's")
-        if part.decision is None and self._session.ledger.world == 1:
+        if part.decision is None and self._grace_session.ledger.world == 1:
             self._switch(NONE, Decision(NONE.spec, "There is only one rank.", self.stats()["steps"]))
         if part.decision is None:
             self._lap = self._lap or self._new_lap(0)
 
     def _new_lap(self, number: int) -> _Lap:
-        return _Lap(number, self.stats()["steps"], self._session.ledger.dense_bytes)
+        return _Lap(number, self.stats()["steps"], self._grace_session.ledger.dense_bytes)
 
     def _after_exchange(self) -> None:
         lap = self._lap
@@ -180,12 +180,12 @@ class Auto(Bucketed):
             self._end_lap(lap, now - lap.start - lap.exchanging)
 
     def _end_lap(self, lap: _Lap, rest: float) -> None:
-        meter = Meter(self._session, lap.gradient)
-        reports = meter.share([lap.exchanging, rest, lap.number, len(self._session.steps)])
+        meter = Meter(self._grace_session, lap.gradient)
+        reports = meter.share([lap.exchanging, rest, lap.number, len(self._grace_session.steps)])
         _, _, numbers, in_flight = zip(*reports)
         if any(in_flight):
             return
-        specs = [spec for name, spec in self._specs.items() if self._session.ledger.steps.get(name)]
+        specs = [spec for name, spec in self._specs.items() if self._grace_session.ledger.steps.get(name)]
         number = lap.number + 1
         if len(set(numbers)) > 1:
             # Some ranks have joined, or loaded a checkpoint, and know nothing of the trials so far.
@@ -193,7 +193,7 @@ class Auto(Bucketed):
         elif self._trials:
             # The rank that began last waited for nobody. A step may have held only some of the tensors.
             whole = sum(spec.size * spec.dtype.itemsize for spec in specs) / (
-                self._session.ledger.dense_bytes - lap.dense_bytes
+                self._grace_session.ledger.dense_bytes - lap.dense_bytes
             )
             self._trials.record(*(whole * seconds for seconds in min(reports)[:2]))
         elif number >= _UNTIMED_STEPS:
@@ -207,7 +207,7 @@ class Auto(Bucketed):
         self._lap = self._new_lap(number)
 
     def _plan_trials(self, meter: Meter, specs: list[Spec]) -> Trials:
-        transport, policy = self._session.channel.transport, self._read_policy(self._read_store())
+        transport, policy = self._grace_session.channel.transport, self._read_policy(self._read_store())
         link = meter.measure_link(sum(spec.size for spec in specs))
         # A layer with a method of its own costs every candidate the same.
         skipped = [spec for spec in specs if policy.skip.covers(spec)]
@@ -219,7 +219,7 @@ class Auto(Bucketed):
         self.compressor.switch(method, decision)
         if decision:
             self._lap = self._trials = None
-            if self._session.ledger.rank == 0 and decision != self._said:
+            if self._grace_session.ledger.rank == 0 and decision != self._said:
                 # At a lower level Python would not show it by default.
                 _log.warning("grace_dl: auto %s %s. %s", verb, decision.spec, decision.reason)
             self._said = decision

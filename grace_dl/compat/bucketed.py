@@ -90,14 +90,14 @@ class Bucketed(Communicator):
     def step(self, tensor: Tensor, name: str) -> Tensor:
         if self._overrides(*_STEP_CALLS):
             return super().step(tensor, name)
-        session = self._session
+        session = self._grace_session
         with session.guard(harmless=(GraceError,)):
             ticket = session.send(None, tensor, name, self._read_settings, in_place=False)
             session.finish([ticket.step])
         return session.receive(ticket)
 
     def step_all(self, named_tensors: NamedTensors) -> list[Tensor]:
-        named, session = inputs.pairs_of(named_tensors), self._session
+        named, session = inputs.pairs_of(named_tensors), self._grace_session
         if not named or self._overrides(*_STEP_CALLS):
             return super().step_all(named)
         sources = [inputs.locate(self.framework, tensor, name) for name, tensor in named]
@@ -113,7 +113,7 @@ class Bucketed(Communicator):
             return [session.receive(ticket) for ticket in reversed(tickets)]
 
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
-        session = self._session
+        session = self._grace_session
         group = session.registered.get(name)
         if not (group and group.step) and self._overrides(*_PAYLOAD_CALLS):
             if self.warmup_steps or self._method_layers or Selector.read(self.skip) != Selector():
@@ -123,7 +123,9 @@ class Bucketed(Communicator):
         return session.send(group, tensor, name, self._read_settings, in_place=True), None
 
     def receive_step(self, handles: Any, ctx: Any) -> Tensor:
-        return self._session.receive(handles) if isinstance(handles, Ticket) else super().receive_step(handles, ctx)
+        return (
+            self._grace_session.receive(handles) if isinstance(handles, Ticket) else super().receive_step(handles, ctx)
+        )
 
     def wait_receive(self, handles: Any, ctx: Any) -> Tensor:
         tensors, name = handles
@@ -134,13 +136,13 @@ class Bucketed(Communicator):
     def send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
         if self.route == "alltoall":
             raise SettingsError("alltoall compresses slices, so it has no payload to send. Subclass Allgather instead.")
-        session, like, results = self._session, tensors[0] if tensors else None, []
+        session, like, results = self._grace_session, tensors[0] if tensors else None, []
         compressed = Compressed(tensors, ctx, session.ledger.shapes.get(name), like)
         rounds = transfer(self._read_store(), [compressed], [True], lambda _, result: results.append(result))
         # send_step has counted the payload.
         channel = session.channel.uncounted()
-        task = channel.start(f"the exchange of {name!r}", channel.run(f"{session.prefix()}.direct", rounds, self.route))
-        task.complete(read_setting("timeout", self.timeout))
+        collectives = channel.run(f"{session.prefix()}.direct", next(rounds), rounds, self.route)
+        channel.start(f"the exchange of {name!r}", collectives).complete(read_setting("timeout", self.timeout))
         return self.framework.to_tensor(np.asarray(results[0]), like)
 
     @property
@@ -154,15 +156,15 @@ class Bucketed(Communicator):
         Says whether it has passed within `seconds`, after which `send_step` never waits. With None it waits for the
         outcome, and raises if the ranks disagree.
         """
-        return self._session.start_check(tensor, name, seconds, self._read_settings)
+        return self._grace_session.start_check(tensor, name, seconds, self._read_settings)
 
     def bundle_of(self, sent: Mapping[str, tuple[Any, Any]]) -> Bundle | None:
         """For the DDP hook: takes what `send_step` has returned for tensors that will hold the next gradients too."""
-        return self._session.bundle_of({name: ticket for name, (ticket, _) in sent.items()})
+        return self._grace_session.bundle_of({name: ticket for name, (ticket, _) in sent.items()})
 
     def send_bundle(self, bundle: Bundle) -> tuple[Any, Any] | None:
         """For the DDP hook: `send_step` for all of a bundle. One `receive_step` fills them all. None if it is stale."""
-        ticket = self._session.send_bundle(bundle)
+        ticket = self._grace_session.send_bundle(bundle)
         return (ticket, None) if ticket else None
 
     def _overrides(self, *calls: str) -> bool:
@@ -171,15 +173,15 @@ class Bucketed(Communicator):
         return defined_by_user(self, stock, calls)
 
     def _require_routes(self) -> None:
-        transport = self._session.channel.transport
+        transport = self._grace_session.channel.transport
         if not transport.has_alltoall and "alltoall" in (self.route, *(each.route for each in self._method_layers)):
             raise SettingsError(f"This {transport.name} has no alltoall. Use the communicator 'allgather'.")
 
     def _read_store(self) -> StateStore:
-        store = read_parts(self._session, self.compressor, self.memory, self.route)
+        store = read_parts(self._grace_session, self.compressor, self.memory, self.route)
         for layer in self._method_layers:
             store.layers[layer.name] = read_parts(
-                self._session, layer.compressor, layer.memory, layer.route, layer.name
+                self._grace_session, layer.compressor, layer.memory, layer.route, layer.name
             )
         return store
 
@@ -197,13 +199,13 @@ class Bucketed(Communicator):
             warmup_steps=read_setting("warmup_steps", self.warmup_steps),
             bucket_mb=read_setting("bucket_mb", self.bucket_mb),
             seed=store.ledger.seed,
-            scatters=self._session.scatters,
+            scatters=self._grace_session.scatters,
         )
 
     def _plans(self) -> list[Plan]:
         if self._overrides(*_PAYLOAD_CALLS):
             return []
-        session, plans = self._session, self._session.plans()
+        session, plans = self._grace_session, self._grace_session.plans()
         planned = {name for plan in plans for name in plan.names}
         others = [spec for spec in session.specs() if spec.name not in planned]
         policy = self._read_policy(self._read_store()).at_step(self.stats()["steps"])

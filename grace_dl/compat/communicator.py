@@ -83,14 +83,15 @@ class Communicator:
     memory: Any
     seed: int = SETTINGS["seed"].default
     timeout: float = SETTINGS["timeout"].default
-    _session: Session
+    #: Not `_session`, which a subclass for TensorFlow may well have.
+    _grace_session: Session
     _world_size: int | None = None
     _scaler: Any = None
 
     def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
         # A subclass need not call __init__.
         grace = super().__new__(cls)
-        grace._session = Session(cls.framework)
+        grace._grace_session = Session(cls.framework)
         return grace
 
     def __init__(self, compressor: Any, memory: Any, world_size: int | None = None) -> None:
@@ -129,7 +130,7 @@ class Communicator:
     @property
     def world_size(self) -> int:
         """The number of ranks."""
-        return self._world_size or self._session.channel.transport.size
+        return self._world_size or self._grace_session.channel.transport.size
 
     @world_size.setter
     def world_size(self, value: int | None) -> None:
@@ -170,7 +171,7 @@ class Communicator:
                 f"This grace object is for {self.framework.name}, but was given to {framework}. "
                 f"Build it from grace_dl.{framework}."
             )
-        self._session.bind(upstream, **options)
+        self._grace_session.bind(upstream, **options)
 
     def register(self, named_tensors: NamedTensors) -> None:
         """Announces the tensors that every step will send, which may then come in any order and share buckets.
@@ -184,7 +185,7 @@ class Communicator:
         Example:
             >>> grace_from_params("topk:0.5").register(torch.nn.Linear(4, 2).named_parameters())
         """
-        self._session.register(inputs.pairs_of(named_tensors), self._read_store)
+        self._grace_session.register(inputs.pairs_of(named_tensors), self._read_store)
 
     def use_scaler(self, scaler: Any) -> None:
         """Compresses gradients divided by the loss scale, so that the residuals stay right as the scale changes.
@@ -211,7 +212,7 @@ class Communicator:
             >>> grace.stats()
             {'steps': 1, 'dense_bytes': 4000, 'sent_bytes': 100}
         """
-        return self._session.ledger.stats()
+        return self._grace_session.ledger.stats()
 
     def report(self) -> Report:
         """For each tensor its `name`, `method`, `dense_bytes`, `sent_bytes` and `error`. It prints as a table.
@@ -230,7 +231,7 @@ class Communicator:
             | weight | topk:0.5 | 8           | 12         | 0.7        | 0.6   |
             | all    |          | 8           | 12         | 0.7        |       |
         """
-        session = self._session
+        session = self._grace_session
         return report_of(session.ledger, session.specs(), self._plans(), self._read_store().method)
 
     def stateful(self) -> Any:
@@ -285,7 +286,7 @@ class Communicator:
             >>> grace_from_params("topk:0.5").state_dict()["compressor"]
             'topk'
         """
-        self._session.require_rest("state_dict()")
+        self._grace_session.require_rest("state_dict()")
         store = self._read_store()
         return checkpoint.seal(store, [checkpoint.capture(store)])
 
@@ -299,7 +300,7 @@ class Communicator:
             >>> len(grace_from_params("topk:0.5").gather_state_dict()["ranks"])
             1
         """
-        session = self._session
+        session = self._grace_session
         session.require_rest("gather_state_dict()")
         store, name = self._begin(), f"{session.prefix()}.state"
         ranks = gather_trees(
@@ -323,11 +324,11 @@ class Communicator:
             >>> resumed.memory.residuals["weight"]
             tensor([1., 0.])
         """
-        if self._session.steps:
-            self._session.require_rest("load_state_dict()")
+        if self._grace_session.steps:
+            self._grace_session.require_rest("load_state_dict()")
         store = self._read_store()
-        loading.load(store, checkpoint.unseal(store, state), self._session.transport)
-        self._session.damage = None
+        loading.load(store, checkpoint.unseal(store, state), self._grace_session.transport)
+        self._grace_session.damage = None
 
     def step(self, tensor: Tensor, name: str) -> Tensor:
         """The ranks' mean as a new tensor. It waits for them, so all must make such calls in the same order.
@@ -365,7 +366,7 @@ class Communicator:
         named = inputs.pairs_of(named_tensors)
         for name, tensor in named:
             source = inputs.locate(self.framework, tensor, name)
-            self._session.ledger.check(name, source.shape, source.dtype)
+            self._grace_session.ledger.check(name, source.shape, source.dtype)
         return [Communicator.step(self, tensor, name) for name, tensor in named]
 
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
@@ -382,7 +383,7 @@ class Communicator:
             tensor([ 0., -3.])
         """
         source = inputs.locate(self.framework, tensor, name)
-        store, ledger = self._begin(), self._session.ledger
+        store, ledger = self._begin(), self._grace_session.ledger
         if place_of(source) is not None:
             warn_of_copies("A communicator with methods of your own is served from the CPU")
             source = self.framework.to_array(tensor)
@@ -423,7 +424,7 @@ class Communicator:
             >>> grace.receive_step(*grace.send_step(torch.ones(2), "weight"))
             tensor([1., 1.])
         """
-        result, scale = self.wait_receive(handles, ctx), self._session.ledger.scale
+        result, scale = self.wait_receive(handles, ctx), self._grace_session.ledger.scale
         return result if scale == 1 else result * scale
 
     def async_send(self, tensors: Sequence[Tensor], name: str) -> Any:
@@ -442,11 +443,11 @@ class Communicator:
 
     def elastic_memory(self) -> ElasticMemory:
         """For the patched Horovod: what an `hvd.elastic` state commits and rolls back."""
-        return ElasticMemory(self._session, self._read_store)
+        return ElasticMemory(self._grace_session, self._read_store)
 
     def gather_objects(self, value: Any) -> list[Any]:
         """For the patched optimizers, before their first step: every rank's JSON value, within `timeout`."""
-        channel, timeout = self._session.channel.uncounted(), read_setting("timeout", self.timeout)
+        channel, timeout = self._grace_session.channel.uncounted(), read_setting("timeout", self.timeout)
         return gather_values(channel, "grace.objects", value, "the optimizer's first step", timeout)
 
     def undo_for(self, name: str) -> Callable[[], None]:
@@ -454,8 +455,8 @@ class Communicator:
 
         What it returns takes the tensor's state back there, once the step is over. All ranks must undo the same ones.
         """
-        ledger = self._session.ledger
-        knows_job = not ledger.loaded and ledger.world == self._session.channel.transport.size
+        ledger = self._grace_session.ledger
+        knows_job = not ledger.loaded and ledger.world == self._grace_session.channel.transport.size
         return (self._read_store() if knows_job else self._begin()).save_point([name], copied=object).restore
 
     def _send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
@@ -463,7 +464,7 @@ class Communicator:
         return self.send_receive(tensors, name, ctx)
 
     def _read_store(self) -> StateStore:
-        return read_parts(self._session, self.compressor, self.memory, route="")
+        return read_parts(self._grace_session, self.compressor, self.memory, route="")
 
     def _plans(self) -> list[Plan]:
         """For a report: those of the tensors' last exchanges, or else of their next."""
@@ -471,7 +472,7 @@ class Communicator:
 
     def _begin(self) -> StateStore:
         """Hands the engine all that the script may have changed since the last step."""
-        session, ledger = self._session, self._session.ledger
+        session, ledger = self._grace_session, self._grace_session.ledger
         session.timeout = read_setting("timeout", self.timeout)
         transport, store = session.channel.transport, self._read_store()
         # A scale that overflows have driven to zero has nothing left to undo.
@@ -490,7 +491,7 @@ class Communicator:
 
 def session_of(grace: Communicator) -> Session:
     """For the package's own tools and tests."""
-    return grace._session
+    return grace._grace_session
 
 
 def store_of(grace: Communicator) -> StateStore:

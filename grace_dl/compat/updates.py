@@ -81,7 +81,7 @@ class Updates(Bucketed):
         default = default_communicator(type(codec)) if codec else "allgather"
         self._route = choose("communicator", communicator or default, COMMUNICATOR_NAMES)
         super().__init__(compressor, memory, world_size, **settings)
-        self._exchange = Exchange(self._session, self._read_all, self._read_store, _scheme_of)
+        self._exchange = Exchange(self._grace_session, self._read_all, self._read_store, _scheme_of)
 
     @property
     def route(self) -> str:  # type: ignore[override]
@@ -132,7 +132,7 @@ class Updates(Bucketed):
         self._exchange.load_state_dict(state)
 
     def elastic_memory(self) -> Any:
-        return ElasticUpdates(self._session, self._exchange)
+        return ElasticUpdates(self._grace_session, self._exchange)
 
     def _refuse_gradients(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SettingsError(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Iterator, NamedTuple
 
 import torch
@@ -108,7 +108,8 @@ class Hook:
         else:
             current.buckets.append(known or _Bucket(buffer, list(map(self._gradient, parameters, bucket.gradients()))))
             if self._sends_early():
-                self._send_in_turn(current, current.buckets[-1])
+                self._side.waiting.append((self, current, current.buckets[-1]))
+                self._send_waiting(wait=not (self._checks_ranks and self._side.is_exclusive))
         current.futures.append((future, buffer))
         current.parameters += len(parameters)
         is_complete = current.parameters == self._parameter_count
@@ -142,12 +143,18 @@ class Hook:
         model = self._model
         return bool(model._has_rebuilt_buckets or (model.find_unused_parameters and not model.static_graph))
 
-    def _send_in_turn(self, current: _Pass, bucket: _Bucket) -> None:
-        if self._checks_ranks:
-            self._side.enqueue(self, partial(self._send, current, bucket))
-        else:
-            self._side.flush(wait=True)
-            self._send(current, bucket, wait=True)
+    def _send_waiting(self, wait: bool) -> None:
+        """Those of all hooks on the side group, in order. Unless it may `wait`, as far as their checks have passed."""
+        side = self._side
+        while side.waiting:
+            hook, current, bucket = side.waiting[0]
+            try:
+                if not hook._send(current, bucket, wait):
+                    return
+            except BaseException:
+                side.waiting = deque(each for each in side.waiting if each[0] is not hook)
+                raise
+            side.waiting.popleft()
 
     def _send(self, current: _Pass, bucket: _Bucket, wait: bool, weight: float = 1.0) -> bool:
         grace, gradients = self._grace, bucket.gradients
@@ -178,7 +185,7 @@ class Hook:
         if not current.futures:
             return
         self._pass = _Pass()
-        self._side.flush(wait=True)
+        self._send_waiting(wait=True)
         ranks = self._count_active_ranks() if self._averages_active_ranks() else group.size()
         if self._registered is None:
             # _set_static_graph() may have been called after the hook was registered.

@@ -1,11 +1,11 @@
-"""The process group on which DDP's hooks exchange gradients, and the order in which they use it."""
+"""The process group on which DDP's hooks exchange gradients."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
 from collections import deque
-from typing import Any, Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,23 +30,8 @@ class SideGroup:
         self.is_exclusive = self.group is not model_group
         #: Ranks that share two groups have made them in the same order, and must wait on them in that order.
         self.number = next(_numbers)
-        self._sends: deque[tuple[object, Callable[[bool], bool]]] = deque()
-
-    def enqueue(self, owner: object, send: Callable[[bool], bool]) -> None:
-        """`send(wait)` says whether it has sent, which it must if it may wait."""
-        self._sends.append((owner, send))
-        self.flush(wait=not self.is_exclusive)
-
-    def flush(self, wait: bool) -> None:
-        while self._sends:
-            owner, send = self._sends[0]
-            try:
-                if not send(wait):
-                    return
-            except BaseException:
-                self._sends = deque(each for each in self._sends if each[0] is not owner)
-                raise
-            self._sends.popleft()
+        #: The buckets whose sends have been put off, each with its hook and its backward pass.
+        self.waiting: deque[tuple[Any, Any, Any]] = deque()
 
 
 def side_group_of(model_group: Any, device: torch.device) -> SideGroup:

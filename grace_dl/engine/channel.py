@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import signal
 import sys
 import threading
@@ -17,7 +18,7 @@ from grace_dl.errors import GraceError, TransportError
 from grace_dl.kernels.arrays import Array, on_host, place_of, split
 from grace_dl.kernels.dtypes import BFLOAT16, FLOAT32, HALVES, INT32, name_of
 from grace_dl.kernels.host import Devices
-from grace_dl.methods.rounds import Gather, GatherVarying, Round, Sum
+from grace_dl.methods.rounds import Gather, GatherVarying, Round, Rounds, Sum
 from grace_dl.state.ledger import Ledger
 from grace_dl.transports.base import Pending, Transport
 from grace_dl.transports.through_host import ThroughHost
@@ -132,16 +133,14 @@ class Channel:
             return self.transport
         return ThroughHost(self.transport, self._devices[place])
 
-    def run(self, name: str, rounds: Generator[Round, Any, Any], route: str) -> Steps:
-        """`route` names a communicator."""
-        outcome, number = None, 0
-        while True:
+    def run(self, name: str, request: Round, rounds: Rounds, route: str) -> Steps:
+        """Carries the round that a scheme has yielded, and then its further ones. `route` names a communicator."""
+        for number in itertools.count():
+            outcome = yield from self.carry(f"{name}.{number}", request, route)
             try:
                 request = rounds.send(outcome)
-            except StopIteration as stop:
-                return stop.value
-            outcome = yield from self.carry(f"{name}.{number}", request, route)
-            number += 1
+            except StopIteration:
+                return
 
     def carry(self, name: str, request: Round, route: str = "allgather") -> Steps:
         if isinstance(request, Sum):

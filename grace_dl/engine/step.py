@@ -209,7 +209,8 @@ class Step:
             schemes = [section.scheme.exchange(self._job(section)) for section in sections]
             self._has_touched_state, first = True, sections[0]
             rounds = schemes[0] if len(schemes) == 1 else shared_rounds.run(schemes)
-            collectives = channel.run(f"{self.group.name}.{index}", rounds, first.method.route)
+            payload = next(rounds)
+            collectives = channel.run(f"{self.group.name}.{index}", payload, rounds, first.method.route)
             self._tasks[index] = channel.start(f"the exchange of {first.specs[0].name!r}", collectives)
 
     def _job(self, section: Section) -> Job:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, List, NamedTuple, Sequence
 import numpy as np
 
 from grace_dl.kernels.arrays import on_host
-from grace_dl.kernels.cpu.jit import ALONE
+from grace_dl.kernels.cpu.jit import ALONE, NOTHING
 from grace_dl.methods.job import Arrays, Job, Spec
 from grace_dl.methods.rounds import Rounds
 from grace_dl.methods.settings import SETTINGS, Configured, keys_of
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     part: int = 0
     #: For a codec that `decodes_together`: how many bytes each rank's payload lies from the one that is passed.
     offsets: np.ndarray = ALONE
-    #: For a codec that `takes_feed`: the last arguments of its first kernel, if compensating is left to that.
+    #: For a codec that `takes_feed`: the peaks, gradients, beta and gamma, if compensating is left to its first kernel.
     feed: tuple[Any, ...] = ()
     #: For a codec that `takes_drift`: the shared weights. It encodes the values minus these, and sets the peaks.
     shared: Sequence[np.ndarray] = ()
@@ -49,9 +49,9 @@ class Batch(NamedTuple):
 
     def compensate_now(self) -> bool:
         """Adds the feed's gradients to the values, in a pass of its own. False if it has none."""
-        if len(self.feed) == 1:
-            return False
         peaks, gradients, beta, gamma = self.feed
+        if gradients is NOTHING:
+            return False
         self.kernels.compensate(gradients, self.values, beta, gamma, peaks)
         return True
 

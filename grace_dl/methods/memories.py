@@ -7,6 +7,7 @@ from typing import Any, Callable, ClassVar, Optional
 
 import numpy as np
 
+from grace_dl.kernels.cpu.jit import NOTHING
 from grace_dl.methods.base import Batch, Codec, Fields, SparseCodec
 from grace_dl.methods.job import Arrays, Job, split
 from grace_dl.methods.rounds import Rounds, Sum
@@ -15,8 +16,8 @@ from grace_dl.methods.settings import Configured, without_effect
 Cut = Callable[[Arrays], Arrays]
 
 
-def _to_feed(batch: Batch, values: Arrays, *gradients_beta_gamma: Any) -> Batch:
-    return Batch(batch.job, batch.span, values, batch.peaks, feed=(batch.peaks, *gradients_beta_gamma))
+def _to_feed(batch: Batch, values: Arrays, gradients: Any = NOTHING, beta: float = 1.0, gamma: float = 1.0) -> Batch:
+    return Batch(batch.job, batch.span, values, batch.peaks, feed=(batch.peaks, gradients, beta, gamma))
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Transfer:
         for index, (bucket, payloads) in enumerate(self._parcels):
             journeys = [payload.travel() for payload in payloads]
             rounds = journeys[0] if len(journeys) == 1 else bucket.shared_rounds.run(journeys)
-            collectives = channel.run(f"{self._name}.{index}", rounds, bucket.sections[0].method.route)
+            collectives = channel.run(f"{self._name}.{index}", next(rounds), rounds, bucket.sections[0].method.route)
             self._tasks.append(channel.start(f"the exchange of {payloads[0].job.specs[0].name!r}", collectives))
             if len(journeys) > 1 or isinstance(payloads[0].request, GatherVarying):
                 longer.append(self._tasks[-1])

@@ -159,6 +159,16 @@ def silence(spec, collective):
     return found
 
 
+def another_object_on_the_group():
+    group, found = torch.distributed.new_group(), None
+    first, second, elsewhere = (job.grace(f"{SPEC},timeout={seconds}") for seconds in (0.3, 120, 120))
+    for grace in (first, second):
+        grace.bind(None, process_group=group)
+    if not ODD:
+        found = [outcome(partial(grace.step_all, gradients()))[1] for grace in (first, second)]
+    return found, outcome(lambda: elsewhere.step_all(gradients()))[0]
+
+
 def silent_in_updates(when):
     is_upstream = job.transport != "distributed"
     site = Site(job, job.transport if is_upstream else "plain", ".")
@@ -202,6 +212,7 @@ CASES = {
     "checkpoints": checkpoints,
     "in training": in_training,
     **(ON_HOROVOD if job.transport == "horovod" else {}),
+    **({"another object": another_object_on_the_group} if job.transport == "distributed" else {}),
     "Ctrl-C": control_c,
     **{f"silence {point}": partial(silence, *point) for point in json.loads(sys.argv[2])},
     **{f"updates {when}": partial(silent_in_updates, when) for when in json.loads(sys.argv[3])},

@@ -76,6 +76,13 @@ def test_control_c_ends_a_wait_and_no_step_follows_it(transport):
         assert seconds < 60 and steps == 1 and "no longer line up (KeyboardInterrupt" in refusal
 
 
+def test_a_timeout_stops_every_object_on_its_process_group_and_no_other():
+    """There collectives are matched by their order, so a late rank would pair the next one with the wrong one."""
+    first, _, third = outcomes("distributed")["another object"]
+    for (timeout, refusal), on_another_group in (first, third):
+        assert "within 0.3 s" in timeout and "no longer line up" in refusal and on_another_group is None
+
+
 def test_join_is_refused_by_name_in_a_first_step_and_a_later_one():
     first, _, third = outcomes("horovod")["join"]
     for kind, message, _ in first + third:

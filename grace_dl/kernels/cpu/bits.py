@@ -9,8 +9,13 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from grace_dl.kernels.cpu.jit import Array, inline, int64
 from grace_dl.kernels.cpu.lanes import emit_call
+from grace_dl.kernels.cpu.memory import store_eight
 
+#: The places of so many bits fit a byte each.
+PAGE = 256
+_EACH_BYTE = np.uint64(0x0101010101010101)
 _MEMBERS = (np.arange(256)[:, None] >> np.arange(8)) & 1
 
 
@@ -32,6 +37,17 @@ def lowest_bit(_: Any, mask: Any) -> Any:
 @intrinsic
 def count_bits(_: Any, mask: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, _, given: builder.ctpop(given[0])
+
+
+@inline
+def list_members(masks: Array, places: Array) -> int:
+    """Writes where the set bits of up to a page of bytes lie, and returns how many. No branch depends on them."""
+    found, first = int64(0), np.uint64(0)
+    for eight in masks:
+        store_eight(places, found, MEMBER_LANES[eight] + first)
+        found += count_bits(eight)
+        first += np.uint64(8) * _EACH_BYTE
+    return found
 
 
 @intrinsic

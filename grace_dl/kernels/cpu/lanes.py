@@ -148,7 +148,7 @@ def cast(_: Any, lanes: Any, element: Any) -> Any:
         floats = [isinstance(kind.element, types.Float) for kind in (lanes, result)]
         wider = result.element.bitwidth > getattr(lanes.element, "bitwidth", 1)
         if any(floats):
-            name = "fpext" if all(floats) else "fptosi" if floats[0] else "sitofp"
+            name = ("fpext" if wider else "fptrunc") if all(floats) else "fptosi" if floats[0] else "sitofp"
         else:
             name = "trunc" if not wider else "sext" if _signed(lanes) else "zext"
         return getattr(builder, name)(arguments[0], context.get_value_type(result))

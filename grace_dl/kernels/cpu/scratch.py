@@ -9,6 +9,8 @@ from typing import Any, Sequence
 import numpy as np
 
 _buffers = threading.local()
+#: Making a view takes as long as a kernel does on a small tensor, so those of so many calls are kept.
+_MOST_LAYOUTS = 256
 
 
 class Joiner:
@@ -27,11 +29,14 @@ class Joiner:
 
 def scratch(purpose: str, lengths: Sequence[int], dtype: Any = np.float32) -> list[np.ndarray]:
     """Uninitialised arrays of a four-byte type, valid until this thread asks for the same purpose again."""
-    ends = list(accumulate(lengths))
-    total = ends[-1] if ends else 0
-    buffer = getattr(_buffers, purpose, None)
-    if buffer is None or len(buffer) < total:
-        buffer = np.empty(total, np.int32)
-        setattr(_buffers, purpose, buffer)
-    typed = buffer.view(dtype)
-    return [typed[end - length : end] for end, length in zip(ends, lengths)]
+    buffer, views = getattr(_buffers, purpose, None) or (np.empty(0, np.int32), {})
+    key = dtype, *lengths
+    if key not in views:
+        if len(buffer) < sum(lengths):
+            buffer, views = np.empty(sum(lengths), np.int32), {}
+        elif len(views) == _MOST_LAYOUTS:
+            views.clear()
+        typed = buffer.view(dtype)
+        views[key] = [typed[end - length : end] for end, length in zip(accumulate(lengths), lengths)]
+        setattr(_buffers, purpose, (buffer, views))
+    return list(views[key])

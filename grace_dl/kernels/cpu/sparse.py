@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from grace_dl.errors import TransportError
-from grace_dl.kernels.cpu.bits import MEMBER_LANES, count_bits, lowest_bit
+from grace_dl.kernels.cpu.bits import PAGE, count_bits, list_members, lowest_bit
 from grace_dl.kernels.cpu.counter_random import below, one_of_each_stretch
 from grace_dl.kernels.cpu.floats import fed, note_peak, sizes_of
 from grace_dl.kernels.cpu.jit import (
@@ -37,7 +37,6 @@ from grace_dl.kernels.cpu.memory import (
     read,
     stack_block,
     store,
-    store_eight,
     stream,
     viewed,
     whole,
@@ -49,9 +48,6 @@ from grace_dl.kernels.cpu.scratch import scratch
 _LARGEST_SAMPLE = 16384
 #: A sample is made of runs, which cost one cache line each.
 _RUN = 4
-#: So many values' positions fit a byte each.
-_PAGE = 256
-_EACH_BYTE = np.uint64(0x0101010101010101)
 #: How many positions ahead their values are asked for.
 _AHEAD = 24
 
@@ -141,8 +137,8 @@ def _collect(
     """
     places, masks = stack_block(np.uint8), stack_block(np.uint32)
     count, members, largest = int64(0), int64(0), splat(np.int32(0))
-    for page in range(0, len(values), _PAGE):
-        end = min(page + _PAGE, len(values))
+    for page in range(0, len(values), PAGE):
+        end = min(page + PAGE, len(values))
         for start in range(page, end, LANES):
             some = read(values, start) - read(minus, start) if len(minus) else fed(values, start, feed)
             keys = sizes_of(some)
@@ -151,12 +147,7 @@ def _collect(
                 keys = _keys_of(some, side)
                 members += count_bits(word_of(keys > 0))
             masks[np.uint64(start - page) >> np.uint64(5)] = _above(keys, cut, end - start)
-        # No branch depends on the values.
-        found, first = int64(0), np.uint64(0)
-        for eight in window(viewed(masks, np.uint8), 0, (end - page + 7) >> 3):
-            store_eight(places, found, MEMBER_LANES[eight] + first)
-            found += count_bits(eight)
-            first += np.uint64(8) * _EACH_BYTE
+        found = list_members(window(viewed(masks, np.uint8), 0, (end - page + 7) >> 3), places)
         for done in range(0, max(found, 1), LANES):
             store(positions, count + done, cast(load(places, done), np.int32) + page)
         count += found
