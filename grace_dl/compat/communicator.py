@@ -8,6 +8,7 @@ from __future__ import annotations
 import warnings
 from contextlib import nullcontext
 from typing import (
+    TYPE_CHECKING,
     Any,
     Callable,
     ClassVar,
@@ -43,6 +44,9 @@ from grace_dl.state import checkpoint, loading
 from grace_dl.state.store import StateStore
 from grace_dl.state.unsent import Handover, Unread
 from grace_dl.transports.base import Transport
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint.stateful import Stateful
 
 NamedTensors = Union[Iterable[Tuple[str, Tensor]], Mapping[str, Tensor]]
 _Self = TypeVar("_Self", bound="Communicator")
@@ -234,7 +238,7 @@ class Communicator:
         session = self._grace_session
         return report_of(session.ledger, session.specs(), self._plans(), self._read_store().method)
 
-    def stateful(self) -> Any:
+    def stateful(self) -> Stateful:
         """What to give `torch.distributed.checkpoint`, under one key on all ranks. It loads on any number of ranks.
 
         Raises:

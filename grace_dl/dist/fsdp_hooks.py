@@ -48,6 +48,18 @@ class Unit:
     def requires_all_reduce(self) -> bool:
         return bool(self._group.all_reduce_grads)
 
+    def hook_up(self, replicas: int, note: Callable[[Unit, torch.Tensor], None] | None) -> None:
+        """Has `note` called with each reduce-scatter's result."""
+        self.module.set_all_reduce_hook(_AllReduceHook(self._after_reduce_scatter, replicas, note))
+
+    @eager
+    def _after_reduce_scatter(self, replicas: int, note: Any, reduced: torch.Tensor) -> None:
+        if self._group.gradient_divide_factor is not None:
+            # On torch's own hybrid mesh that factor divides the sum over the replicas too, of which we take the mean.
+            reduced.mul_(replicas)
+        if note:
+            note(self, reduced)
+
     def remove_hooks(self) -> None:
         if isinstance(self.reduce_scatter, ReduceScatter):
             self.module.set_custom_reduce_scatter(self.reduce_scatter.stock)
@@ -117,11 +129,7 @@ class Replicas:
         #: The units that have reduced since the last exchange, each with the stream on which it has.
         self._reduced: dict[Unit, Any] = {}
 
-    def hook_for(self, unit: Unit) -> Callable[[torch.Tensor], None]:
-        return _AllReduceHook(self._note, unit)
-
-    @eager
-    def _note(self, unit: Unit, reduced: torch.Tensor) -> None:
+    def note(self, unit: Unit, reduced: torch.Tensor) -> None:
         self._reduced[unit] = torch.cuda.current_stream(reduced.device) if reduced.is_cuda else None
         if unit.requires_all_reduce:
             after_backward(self._exchange, 0)

@@ -60,6 +60,8 @@ def attach_sharded(model: nn.Module, grace: Any, optimizer: Any, group: Any) -> 
     if isinstance(grace, Updates):
         attach_updates(model, grace, optimizer, group, partial(_reshard, modules))
         _remove_hooks(units)
+        for unit in units:
+            unit.hook_up(group.size(), None)
     else:
         end_updates_of(model)
         _attach_hooks(grace, units, named, shards, group)
@@ -92,7 +94,7 @@ def _attach_hooks(grace: Communicator, units: list[Unit], named: list[Any], shar
     replicas = Replicas(grace, [name for name, _ in named])
     for unit in units:
         if group:
-            unit.module.set_all_reduce_hook(replicas.hook_for(unit))
+            unit.hook_up(group.size(), replicas.note)
         else:
             unit.module.set_custom_reduce_scatter(ReduceScatter(grace, unit))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from typing import Any, Dict, Sequence
+from typing import Any, Dict, NoReturn, Sequence
 
 import numpy as np
 import torch
@@ -101,7 +101,7 @@ def restore(grace: Communicator, snapshots: Sequence[Snapshot]) -> None:
     else:
         warnings.warn(
             f"The checkpoint has the grace state of only {len(snapshots)} of its {saved.replicas} ranks, so what the "
-            "others had not sent is lost. Copy all ranks' files into its folder.",
+            "others had not sent is lost. Save on all ranks, and bring their files into one folder.",
             stacklevel=2,
         )
         grace.load_state_dict(snapshots[0]["grace"])
@@ -149,6 +149,13 @@ class Stateful:
 
     def __init__(self, grace: Communicator) -> None:
         self._grace = grace
+
+    def __reduce__(self) -> NoReturn:
+        """That is how torch would save one that is nested, and it would never load it into the grace object."""
+        raise CheckpointError(
+            'stateful() must be a value of the outermost dict, as in {"grace": grace.stateful()}. Anywhere else, store '
+            "its state_dict(), and call its load_state_dict() yourself."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"ranks": tuple(gather(self._grace))}

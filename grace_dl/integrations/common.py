@@ -8,8 +8,10 @@ from typing import Any, Callable, NoReturn
 from torch.nn.parallel import DistributedDataParallel
 
 from grace_dl import dist
+from grace_dl.compat.updates import exchange_of
 from grace_dl.dist.registration import is_served_by, uncompiled
 from grace_dl.errors import SettingsError
+from grace_dl.torch.updates import allow_other_optimizers, follows
 
 
 def refuse(set_up: str) -> NoReturn:
@@ -32,8 +34,15 @@ def turn_on(grace: Any, model: Any, optimizers: list[Any], scaler: Any) -> None:
     if not isinstance(uncompiled(model), DistributedDataParallel):
         refuse(f"a {type(model).__name__} that is not wrapped in DistributedDataParallel")
     grace.use_scaler(scaler)
-    if not is_served_by(model, grace):
-        dist.enable(model, grace, list(map(_innermost, optimizers)))
+    optimizers = list(map(_innermost, optimizers))
+    if not (is_served_by(model, grace) or (grace.exchanges_updates and follows(exchange_of(grace), optimizers))):
+        dist.enable(model, grace, optimizers)
+
+
+def end_training(grace: Any, model: Any) -> None:
+    """The model may go on to a trainer without compression."""
+    grace.settle()
+    allow_other_optimizers(model)
 
 
 def _innermost(optimizer: Any) -> Any:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from grace_dl.dist._types import GraceObject
 
 _KEY = "grace_dl"
+#: By name, since older releases lack the first.
+_AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
 
 
 class GraceCallback(Callback):
@@ -51,6 +53,12 @@ class GraceCallback(Callback):
         if self._module not in (None, pl_module):
             raise SettingsError("This GraceCallback has served another module. Give each module its own.")
         self._is_on = trainer.world_size > 1
+        for other in trainer.callbacks if self._is_on and self.grace.exchanges_updates else ():
+            if {kind.__name__ for kind in type(other).__mro__} & _AVERAGING:
+                raise SettingsError(
+                    f"every cannot be combined with {type(other).__name__}, which would average each rank's own "
+                    "weights and leave the ranks with different models. Take a spec without every, or leave it out."
+                )
         self.grace = self.grace if self._is_on else grace_for("off")
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -91,4 +99,4 @@ class GraceCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_on:
-            self.grace.settle()
+            common.end_training(self.grace, pl_module)

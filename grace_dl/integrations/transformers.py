@@ -98,4 +98,4 @@ class _GraceCallback(TrainerCallback):
             resuming.load(self._grace, self._resumed_from)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self._grace.settle()
+        common.end_training(self._grace, self._model)

@@ -115,7 +115,7 @@ class TensorFlowSteps(_Checkpointed):
             warnings.warn(f"The checkpoint's grace state is from {other}, so it is skipped.", stacklevel=2)
             return
         self.load_state_dict(state)
-        if not (self._session.is_synced or self.exchanges_updates):
+        if not (self._grace_session.is_synced or self.exchanges_updates):
             self._for_other_ranks = state_for(state, _NO_RANK, state["world_size"])
 
     def keras_state(self) -> Any:
@@ -124,7 +124,7 @@ class TensorFlowSteps(_Checkpointed):
 
     def _catch_up(self) -> None:
         """Scripts often restore on rank 0 alone and broadcast the variables, but the counters must agree too."""
-        session = self._session
+        session = self._grace_session
         if not session.is_synced:
             name, timeout = f"{session.prefix()}.restored", read_setting("timeout", self.timeout)
             gathered = gather_trees(session.channel, name, lambda: self._for_other_ranks, "the first step", timeout)
@@ -136,7 +136,7 @@ class TensorFlowSteps(_Checkpointed):
         if executing_eagerly_outside_functions():
             return
         # A session may run two objects' callbacks in any order, so their collectives get their names now.
-        self._session.prefix()
+        self._grace_session.prefix()
         if named and all(tensor.shape.is_fully_defined() for _, tensor in named):
             self.register(named)
         if self.keeps_state:

@@ -120,6 +120,12 @@ def _require_measurable(model: nn.Module, optimizer: Any, graces: dict[str, Any]
         raise SettingsError("will_it_pay takes a module that has parameters to train, and then the loss.")
     if any(local_part(each) is not each or hasattr(each, "_is_flat_param") for each in model.parameters()):
         raise SettingsError("will_it_pay times a copy of the model, so it cannot take a sharded one. Call it before.")
+    if any(type(each).__name__ == "UninitializedParameter" for each in model.parameters()):
+        raise SettingsError("The model has parameters with no shape yet. Run one forward pass before will_it_pay.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise SettingsError(
+            "An LBFGS step runs the model many times, so it cannot be foreseen. Leave the optimizer out."
+        )
     if hasattr(optimizer, "synchronize") or not isinstance(optimizer, (torch.optim.Optimizer, type(None))):
         raise SettingsError("will_it_pay takes a plain torch optimizer. Call it before the optimizer is wrapped.")
     for spec, grace in graces.items():
@@ -140,6 +146,18 @@ def _random_state_kept() -> Iterator[None]:
             np.random.set_state(of_numpy)
 
 
+@contextmanager
+def _gradients_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
+    gradients = [each.grad for each in tensors]
+    try:
+        for tensor in tensors:
+            tensor.grad = None
+        yield
+    finally:
+        for tensor, gradient in zip(tensors, gradients):
+            tensor.grad = gradient
+
+
 class _Twin:
     """A copy of the model and its optimizer, which no hook of a wrapper sees. All ranks time it in step."""
 
@@ -147,7 +165,12 @@ class _Twin:
         wrapped = getattr(model, "_orig_mod", model)
         model = wrapped.module if isinstance(wrapped, nn.parallel.DistributedDataParallel) else model
         copies: dict[int, Any] = {}
-        self._model, self._loss, self._framework = copy.deepcopy(model, copies), loss, real.framework
+        try:
+            self._model, self._loss, self._framework = copy.deepcopy(model, copies), loss, real.framework
+        except (RuntimeError, TypeError) as cause:
+            raise SettingsError(
+                f"will_it_pay times a copy of the model, and copy.deepcopy fails on it: {cause}"
+            ) from cause
         self._optimizer = copy.deepcopy(optimizer, copies)
         for key, value in vars(optimizer).items() if optimizer else ():
             # An optimizer's copy lacks a subclass's attributes. A scheduler's `step` would step the original.
@@ -182,25 +205,30 @@ class _Twin:
             self._model.zero_grad()
             losses: list[Any] = []
             forward = self._timed(lambda: losses.append(self._loss(self._model)))
-            self._require_own(losses[0])
-            return [forward, self._timed(losses[0].backward), self._timed(self._step)]
+            with _gradients_kept(self._leaves_outside(losses[0])):
+                return [forward, self._timed(losses[0].backward), self._timed(self._step)]
 
         seconds = self._medians(step, _SECONDS_FOR_STEPS)
         return sum(seconds), seconds[1]
 
-    def _require_own(self, loss: Any) -> None:
-        """Backward through the original would change its gradients, and set off its wrapper."""
-        own, nodes, seen = {id(each) for _, each in self._named}, [getattr(loss, "grad_fn", None)], set()
-        while nodes and id(getattr(nodes[-1], "variable", None)) not in own:
+    def _leaves_outside(self, loss: Any) -> list[torch.Tensor]:
+        """The tensors beside the copy's that backward would give a gradient."""
+        nodes, seen = [getattr(loss, "grad_fn", None)], set()
+        while nodes:
             node = nodes.pop()
             if node is not None and node not in seen:
                 seen.add(node)
                 nodes += [each for each, _ in node.next_functions]
-        if not nodes:
+        leaves, own = (
+            [node.variable for node in seen if hasattr(node, "variable")],
+            {id(each) for _, each in self._named},
+        )
+        if own.isdisjoint(map(id, leaves)) or loss.numel() != 1:
             raise SettingsError(
-                "loss must compute a loss with the model that it is given, which is a copy, and return it without "
+                "loss must compute one number with the model that it is given, which is a copy, and return it without "
                 "calling backward(), as in `lambda model: model(inputs).square().mean()`."
             )
+        return [each for each in leaves if id(each) not in own]
 
     def _step(self) -> None:
         if self._optimizer:

@@ -65,10 +65,19 @@ class Follower:
                 if vars(optimizer).pop(_IS_UNSCALED_HERE, False):
                     del vars(optimizer)[_SUPPORTS_SCALING]
 
-    def end_if_on(self, module: torch.nn.Module) -> None:
-        if not set(map(id, module.parameters())).isdisjoint(map(id, self._model.parameters)):
-            self._exchange.end()
-            self._give_way(self._model)
+    def is_on(self, module: torch.nn.Module) -> bool:
+        return not set(map(id, module.parameters())).isdisjoint(map(id, self._model.parameters))
+
+    def is_between(self, exchange: Exchange, optimizers: list[Any]) -> bool:
+        return exchange is self._exchange and optimizers == self._model.optimizers
+
+    def end(self) -> None:
+        self._exchange.end()
+        self._give_way(self._model)
+
+    def allow_other_optimizers(self) -> None:
+        """Until its own takes a step again."""
+        self._stray_steps = _MOST_STRAY_STEPS + 1
 
     def note_step_of(self, optimizer: Any) -> None:
         if _is_among(optimizer, self._model.optimizers[-1:]):
@@ -77,8 +86,8 @@ class Follower:
             self._stray_steps += 1
             if self._stray_steps > _MOST_STRAY_STEPS:
                 warnings.warn(
-                    f"A {type(optimizer).__name__} trains the model, but every counts the steps of another optimizer, "
-                    "which is not stepping. So nothing is exchanged, and the ranks drift apart. Pass this one to "
+                    f"This {type(optimizer).__name__} trains the model, but every counts another optimizer's steps, "
+                    "and it takes none. So nothing is exchanged, and the ranks drift apart. Pass this one to "
                     "enable(), alone or as the last of a list, or to DistributedOptimizer.",
                     stacklevel=2,
                 )
@@ -147,7 +156,17 @@ def leave_unscaling_to(scaler: Any, optimizers: list[Any]) -> None:
 def end_updates_of(module: torch.nn.Module) -> None:
     """Called on all ranks: settles an exchange of this module's updates, if there is one, and takes its hooks off."""
     for follower in sorted(_followers, key=lambda each: each.number):
-        follower.end_if_on(module)
+        if follower.is_on(module):
+            follower.end()
+
+
+def allow_other_optimizers(module: torch.nn.Module) -> None:
+    for follower in (each for each in _followers if each.is_on(module)):
+        follower.allow_other_optimizers()
+
+
+def follows(exchange: Exchange, optimizers: list[Any]) -> bool:
+    return any(follower.is_between(exchange, optimizers) for follower in _followers)
 
 
 @eager

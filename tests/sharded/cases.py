@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -188,6 +189,23 @@ def a_divide_factor(site, folder):
             module.set_gradient_divide_factor(10.0)
             module.set_force_sum_reduction_for_comms(forces_sum)
         assert_close(run.train().gradients(), {name: 0.4 * each for name, each in mean_gradients(0).items()})
+
+
+@case("topk:1", "none,every=1", "off")
+def a_divide_factor_covers_the_replicas_as_on_torchs_hybrid_mesh(site, folder, spec):
+    run = Run(spec, "2x2")
+    for module in (run.module, run.module.inner):
+        module.set_gradient_divide_factor(2.0)
+        module.set_force_sum_reduction_for_comms(True)
+    start, once = dense_weights([]), dense_weights([ALL])
+    assert_close(run.train().weights(), {name: 2 * once[name] - start[name] for name in start})
+
+
+@case()
+def a_nested_stateful_is_refused(site, folder):
+    grace = Run("topk:0.1", "ddp4").train().grace
+    with pytest.raises(dcp.CheckpointException, match="outermost dict"):
+        dcp.save({"inner": {"grace": grace.stateful()}}, checkpoint_id=folder)
 
 
 @case(*((layout, spec) for layout in ("fsdp4", "2x2") for spec in ("topk:0.1", "fp16")))

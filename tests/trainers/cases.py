@@ -183,7 +183,13 @@ def trainer_evaluates_first_loads_the_best_and_trains_again(folder, spec):
             best = arrays(self.saved_model(self.folder))
             assert_identical(trained(self.model), {name: best[name] for name in trained(self.model)})
             trainer.train()
-            assert grace.stats()["steps"] >= STEPS
+            assert grace.stats()["steps"] == 2 * STEPS
+            # Or Accelerate would not wrap it for the next trainer.
+            del self.model._is_accelerate_prepared
+            self.steps = 12
+            with warnings_given() as messages:
+                self.make_trainer().train()
+            assert not any("drift apart" in each for each in messages)
 
     assert_agreed(Twice(spec, folder / f"twice {spec}").weights)
 
@@ -224,6 +230,25 @@ def lightning_with_two_optimizers_and_a_checkpoint_of_weights(folder):
     assert_identical({name: saved[name] for name in saving.shared}, saving.shared)
     assert compression.grace.stats()["steps"] == 6
     assert_agreed(trained(module))
+
+
+@case(ON_TWO)
+def lightnings_averages_of_weights_are_refused_with_every(folder):
+    from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
+
+    from grace_dl.integrations.lightning import GraceCallback
+
+    class Averaged(Lightning):
+        def train(self):
+            for averaging in (EMAWeightAveraging(), StochasticWeightAveraging(0.01)):
+                fit = self.make_trainer([GraceCallback(self.spec), averaging], max_epochs=2).fit
+                message = error_of(
+                    partial(fit, lightning_module()(self.model), torch.utils.data.DataLoader(EXAMPLES, 8))
+                )
+                assert type(averaging).__name__ in message if self.spec == UPDATES else message == "no error"
+
+    for spec in (UPDATES, GRADIENTS):
+        assert_agreed(Averaged(spec, folder / "averaged").weights)
 
 
 @case(ON_TWO)

@@ -53,12 +53,15 @@ def will_it_pay_leaves_everything_as_it_was(site):
         gradients = {f"{name}.grad": each.grad for name, each in module.named_parameters() if each.grad is not None}
         return arrays({**module.state_dict(), **moments, **gradients})
 
+    outside = nn.Parameter(torch.ones(()))
+
     def loss(model):
-        return model(1, site.rank) * torch.rand(()) * random.random() * np.random.rand()
+        return model(1, site.rank) * outside * torch.rand(()) * random.random() * np.random.rand()
 
     before, drawn, schedule = everything(), random_state(), copy.deepcopy(scheduler.state_dict())
     found, printed = will_it_pay(site, model, loss, optimizer)
     assert_identical(everything(), before)
+    assert outside.grad is None
     assert random_state() == drawn and scheduler.state_dict() == schedule and len(optimizer.calls) == 1
     assert list(found.seconds) == ["off", *SPECS] and all(each == found for each in site.gather(found))
     assert (f'Use "{found.spec}"' in printed) == (site.rank == 0)
@@ -91,6 +94,12 @@ def will_it_pay_refuses_by_name(site):
     assert "which is a copy" in refusal(loss=lambda copy: model(0, 0))
     assert all(each.grad is None for each in model.parameters())
     assert "without calling backward" in refusal(loss=lambda model: model(0, 0).backward())
+    assert "one number" in refusal(loss=lambda model: model(0, 0).expand(3))
+    assert "LBFGS" in refusal(optimizer=torch.optim.LBFGS(model.parameters()))
+    assert "no shape yet" in error_of(lambda: will_it_pay(site, nn.LazyLinear(3), None))
+    uncopyable = nn.Linear(2, 2)
+    uncopyable.doubled = uncopyable.weight * 2
+    assert "deepcopy fails" in error_of(lambda: will_it_pay(site, uncopyable, None))
     assert "Pass the optimizer" in refusal(optimizer=None, specs=["topk:0.1,every=2"])
     assert all("without auto" in refusal(specs=[spec]) for spec in ("auto", "topk:0.1,every=auto"))
     assert "SettingsError" in refusal(specs=["tpok"])

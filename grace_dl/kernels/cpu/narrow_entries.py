@@ -75,7 +75,7 @@ def _sections(words: Array, count: int, low_bits: int, bits: int) -> Any:
 
 
 @inline
-def _code_of(value: Any, lowest: float, per_unit: float, top: int) -> int:
+def _code_of(value: Any, lowest: float, per_unit: float, top: int) -> Any:
     """The nearest level. Halfway from j * j units to the next lies (j + 0.5) ** 2 + 0.25."""
     units: Any = (np.float64(abs(value)) - lowest) * per_unit - 0.25
     units = units if units > 0 else 0.0

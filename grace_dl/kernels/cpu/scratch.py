@@ -29,6 +29,7 @@ class Joiner:
 
 def scratch(purpose: str, lengths: Sequence[int], dtype: Any = np.float32) -> list[np.ndarray]:
     """Uninitialised arrays of a four-byte type, valid until this thread asks for the same purpose again."""
+    views: dict[Any, list[np.ndarray]]
     buffer, views = getattr(_buffers, purpose, None) or (np.empty(0, np.int32), {})
     key = dtype, *lengths
     if key not in views:
