@@ -34,6 +34,8 @@ def _rows(link: str, name: str, model: Model, specs: list[str] | None, steps: in
     common = {"model": name, "link": link, "seconds_to_forecast": perf_counter() - start}
     dense = rivals.HOROVOD if on_horovod else rivals.DDP
     seconds = {dense if spec == DENSE else spec: each for spec, each in expected.seconds.items()}
+    # It shows how much of a miss is the machine's own change of speed.
+    seconds[rivals.PLAIN_MODEL] = expected.computing
     timers = {
         spec: RoundTimer(spec, partial(Training(spec, model.build).step, inputs, labels), steps) for spec in seconds
     }

@@ -28,8 +28,9 @@ DENSE = "off"
 SPECS = ("fp16", "topk:0.01,bits=2,every=1", "powersgd:4", "topk:0.03,bits=2,every=10,overlap=true")
 #: A harsher method must beat a gentler one by this factor.
 _WORTH_IT = 1.15
-_SECONDS_FOR_STEPS, _SECONDS_FOR_A_METHOD, _SECONDS_FOR_A_SUM = 8.0, 1.5, 0.2
-_MOST_REPEATS = 20
+#: The seconds and the most repeats for a timing. A shared machine's speed wanders, and the step weighs most.
+_FOR_THE_STEP, _FOR_A_METHOD = (15.0, 120), (1.5, 20)
+_SECONDS_FOR_A_SUM = 0.2
 #: DDP's, in which gradients leave during backward. Horovod's are of the same order.
 _BUCKET_BYTES = 25 * 2**20
 #: The ranks' check and PowerSGD's two sums. Buckets go through their rounds side by side.
@@ -191,11 +192,11 @@ class _Twin:
         self._framework.wait(self._named[0][1])
         return perf_counter() - start
 
-    def _medians(self, run: Callable[[], list[float]], budget: float) -> list[float]:
+    def _medians(self, run: Callable[[], list[float]], budget: float, most: int) -> list[float]:
         """The first run compiles and allocates, so it does not count."""
         run()
         runs = [self.slowest(run())]
-        runs += [self.slowest(run()) for _ in range(min(int(budget / sum(runs[0])), _MOST_REPEATS) - 1)]
+        runs += [self.slowest(run()) for _ in range(min(int(budget / sum(runs[0])), most) - 1)]
         return list(map(median, zip(*runs)))
 
     def time_steps(self) -> tuple[float, float]:
@@ -208,7 +209,7 @@ class _Twin:
             with _gradients_kept(self._leaves_outside(losses[0])):
                 return [forward, self._timed(losses[0].backward), self._timed(self._step)]
 
-        seconds = self._medians(step, _SECONDS_FOR_STEPS)
+        seconds = self._medians(step, *_FOR_THE_STEP)
         return sum(seconds), seconds[1]
 
     def _leaves_outside(self, loss: Any) -> list[torch.Tensor]:
@@ -243,7 +244,7 @@ class _Twin:
             stand_in.moved.clear()
             return [self._timed(work)]
 
-        return _Work(self._medians(run, _SECONDS_FOR_A_METHOD)[0], stand_in.moved)
+        return _Work(self._medians(run, *_FOR_A_METHOD)[0], stand_in.moved)
 
     def time_exchange(self, grace: Any) -> _Work:
         named = [(name, each.grad) for name, each in self._named if each.grad is not None and not each.grad.is_sparse]

@@ -80,3 +80,18 @@ def test_a_second_start_compiles_nothing(tmp_path):
     run([*BENCH, "start", "bf16", "--json", tmp_path / "start.json"], env={"NUMBA_CACHE_DIR": tmp_path / "kernels"})
     (ours,) = figures(tmp_path / "start.json")["start"]
     assert ours["first"]["compiled"] > 0 and ours["compiled"] == 0
+
+
+def test_hybrid_sharding(tmp_path):
+    run(
+        [*BENCH, "sharded", "topk:0.01,every=2", "--links", "10gbit", "--steps", "1", "--json", tmp_path / "found.json"]
+    )
+    dense, ours = figures(tmp_path / "found.json")["sharded"]
+    assert dense["same_weights"] and ours["same_weights"] and ours["speed_up"] == dense["ms"] / ours["ms"]
+
+
+def test_forecasts(tmp_path):
+    run([*BENCH, "forecast", "fp16", "--links", "loopback", *ONE_STEP, "--json", tmp_path / "found.json"])
+    rows = by_method(figures(tmp_path / "found.json")["forecast"])
+    assert set(rows) == {"plain DDP", "fp16", "plain model"}
+    assert all(row["met"] == (abs(row["expected_ms"] / row["ms"] - 1) <= 0.25) for row in rows.values())
