@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 from grace_dl.integrations.transformers import enable
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--grace", default="topk:0.01,bits=2,every=1")
+parser.add_argument("--grace", default="topk:0.01,bits=2,every=1,outer_lr=1.5")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--steps", type=int, default=100)
