@@ -61,8 +61,8 @@ def _run(built: Any, way: str, spec: str, examples: Examples, steps: int, batch:
             ddp_find_unused_parameters=False,
             disable_tqdm=True,
         )
-        held_out, training = examples[:_VALIDATION_SEQUENCES], examples[_VALIDATION_SEQUENCES:]
-        trainer = Trainer(built, settings, train_dataset=training, eval_dataset=held_out)
+        held_out = min(_VALIDATION_SEQUENCES, len(examples) // 2)
+        trainer = Trainer(built, settings, train_dataset=examples[held_out:], eval_dataset=examples[:held_out])
         trainer.remove_callback(PrinterCallback)
         grace = enable(trainer, spec)
         trainer.train()

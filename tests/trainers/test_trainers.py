@@ -68,7 +68,8 @@ def test_the_fine_tuning_example_and_its_benchmark(folder, on_two, tmp_path):
     command = torchrun(2, example, "--model", model, "--lora", "--steps", 20, "--out", tmp_path)
     before, after = re.search(r"loss ([\d.]+) before and ([\d.]+) after", run([*OWN_NETWORK, *command]).stdout).groups()
     assert float(after) < float(before) and (tmp_path / "adapter_model.safetensors").exists()
-    bench = [sys.executable, "-m", "grace_dl.cli", "bench", "fine-tune", "topk:0.01,bits=2,every=1", "--model", model, "--steps", 3]
+    bench = [sys.executable, "-m", "grace_dl.cli", "bench", "fine-tune", "topk:0.01,bits=2,every=1"]
+    bench += ["--model", model, "--steps", 3]
     rows = [line for line in run([*OWN_NETWORK, *bench, "--data", ROOT / "LICENSE"]).stdout.splitlines() if "|" in line]
     assert [row.split()[1:4:2] for row in rows[2:]] == [
         [way, spec] for way in ("full", "lora") for spec in ("off", "topk:0.01,bits=2,every=1")
