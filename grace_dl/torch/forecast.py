@@ -6,6 +6,7 @@ import copy
 import math
 import random
 from contextlib import contextmanager
+from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -37,7 +38,8 @@ _BUCKET_BYTES = 25 * 2**20
 _MOST_ROUNDS = 3
 
 
-class Forecast(NamedTuple):
+@dataclass(frozen=True)
+class Forecast:
     """What `will_it_pay` has found. It is the same on all ranks."""
 
     #: The spec to use, which may be "off".
@@ -66,6 +68,10 @@ class _Work(NamedTuple):
 
     seconds: float
     moved: Sequence[float]
+
+    def on_the_wire(self, link: Link) -> float:
+        """A single rank moves nothing, and its link has no rate."""
+        return sum(self.moved) / link.rate if link.rate else 0.0
 
 
 def forecast(
@@ -106,13 +112,13 @@ def forecast(
 
 def _with_gradients(work: _Work, link: Link, backward: float, buckets: int) -> float:
     """All buckets but the last can travel during backward."""
-    wire = sum(work.moved) / link.rate
+    wire = work.on_the_wire(link)
     rounds = min(len(work.moved), _MOST_ROUNDS)
     return work.seconds + rounds * link.latency + wire - min(wire, backward) * (1 - 1 / buckets)
 
 
 def _with_updates(every: int, overlap: bool, work: _Work, computing: float, link: Link) -> float:
-    wire = 2 * link.latency + sum(work.moved) / link.rate
+    wire = 2 * link.latency + work.on_the_wire(link)
     return computing + (work.seconds + (max(0.0, wire - every * computing) if overlap else wire)) / every
 
 

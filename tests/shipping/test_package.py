@@ -47,20 +47,22 @@ def test_it_has_every_module_its_types_its_extras_and_one_version(site):
 
     assert modules(site) == modules(ROOT) and (site / "grace_dl" / "py.typed").exists()
     metadata = message_from_string((site / f"grace_dl-{__version__}.dist-info" / "METADATA").read_text())
-    assert set(metadata.get_all("Provides-Extra")) == {"torch", "tensorflow", "mxnet", "cuda", "demo", "bench"}
+    extras = {"torch", "tensorflow", "mxnet", "cuda", "demo", "bench", "transformers", "lightning", "accelerate"}
+    assert set(metadata.get_all("Provides-Extra")) == extras
     # Without site-packages, so neither NumPy nor a framework can have been loaded.
     assert run([sys.executable, "-S", "-m", "grace_dl.cli", "--version"], cwd=site).stdout.split()[1] == __version__
 
 
 @pytest.mark.parametrize("front_end", ["torch", "dist", "tensorflow", "mxnet"])
 def test_a_type_checker_finds_a_type_for_every_public_name(site, front_end, tmp_path_factory):
-    # All front ends have the same modules and names.
+    # All front ends have the same modules and names, but for one that takes a PyTorch model.
     importlib.import_module("grace_dl.torch")
     modules = [name for name in sys.modules if re.fullmatch(r"grace_dl.torch(.helper|.(comp|mem|comm)\w+\.\w+)?", name)]
     public = [
         (name, each) for name in modules for each in getattr(sys.modules[name], "__all__", vars(sys.modules[name]))
     ]
     public = [(module.replace("torch", front_end), name) for module, name in public if not name.startswith("_")]
+    public = [pair for pair in public if pair[1] != "will_it_pay" or front_end in ("torch", "dist")]
     code = "".join(f"import {module}\nreveal_type({module}.{name})\n" for module, name in public)
     code += f"grace = grace_dl.{front_end}.grace_from_params('topk')\nreveal_type(grace.stats())\n"
     code += "reveal_type(grace.step_all([]))\n"

@@ -70,7 +70,7 @@ def test_the_fine_tuning_example_and_its_benchmark(folder, on_two, tmp_path):
     assert float(after) < float(before) and (tmp_path / "adapter_model.safetensors").exists()
     bench = [sys.executable, "-m", "grace_dl.cli", "bench", "fine-tune", "topk:0.01,bits=2,every=1"]
     bench += ["--model", model, "--steps", 3]
-    rows = [line for line in run([*OWN_NETWORK, *bench, "--data", ROOT / "LICENSE"]).stdout.splitlines() if "|" in line]
+    rows = re.findall(r"^\| .*", run([*OWN_NETWORK, *bench, "--data", ROOT / "LICENSE"]).stdout, re.MULTILINE)
     assert [row.split()[1:4:2] for row in rows[2:]] == [
         [way, spec] for way in ("full", "lora") for spec in ("off", "topk:0.01,bits=2,every=1")
     ]
