@@ -11,18 +11,7 @@ import torch
 from grace_dl.bench.floor import Workload
 from grace_dl.bench.turns import progress
 from grace_dl.dist import grace_from_params
-from grace_dl.transports.base import Pending, Transport
-
-
-class Done(Pending):
-    def __init__(self, value: np.ndarray) -> None:
-        self._value = value
-
-    def done(self) -> bool:
-        return True
-
-    def result(self) -> np.ndarray:
-        return self._value
+from grace_dl.transports.base import Done, Pending, Transport
 
 
 class _Recording(Transport):

@@ -226,10 +226,8 @@ class _Twin:
             if node is not None and node not in seen:
                 seen.add(node)
                 nodes += [each for each, _ in node.next_functions]
-        leaves, own = (
-            [node.variable for node in seen if hasattr(node, "variable")],
-            {id(each) for _, each in self._named},
-        )
+        leaves = [node.variable for node in seen if hasattr(node, "variable")]
+        own = {id(each) for _, each in self._named}
         if own.isdisjoint(map(id, leaves)) or loss.numel() != 1:
             raise SettingsError(
                 "loss must compute one number with the model that it is given, which is a copy, and return it without "

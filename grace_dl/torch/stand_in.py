@@ -9,18 +9,7 @@ import numpy as np
 from grace_dl.engine.cost import Fabric, gathering, summing
 from grace_dl.kernels.arrays import Array, place_of
 from grace_dl.kernels.torch_arrays import device_array, tensor_of
-from grace_dl.transports.base import Pending, Transport
-
-
-class _Done(Pending):
-    def __init__(self, result: Array) -> None:
-        self._result = result
-
-    def done(self) -> bool:
-        return True
-
-    def result(self) -> Array:
-        return self._result
+from grace_dl.transports.base import Done, Pending, Transport
 
 
 class StandIn(Transport):
@@ -45,7 +34,7 @@ class StandIn(Transport):
 
     def sum(self, name: str, buffer: Array) -> Pending:
         self.moved.append(max(summing(self._fabric, len(buffer), buffer.dtype)))
-        return _Done(buffer)
+        return Done(buffer)
 
     def gather(self, name: str, words: Array) -> Pending:
         self.moved.append(max(gathering(self._fabric, words.nbytes)))
@@ -59,5 +48,5 @@ class StandIn(Transport):
     def _repeated(self, words: Array) -> Pending:
         place = place_of(words)
         if place is None:
-            return _Done(np.tile(words, self.size))
-        return _Done(device_array(tensor_of(words).repeat(self.size), place))
+            return Done(np.tile(words, self.size))
+        return Done(device_array(tensor_of(words).repeat(self.size), place))

@@ -37,6 +37,19 @@ class Pending(ABC):
         return True
 
 
+class Done(Pending):
+    """For a transport that answers at once."""
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def done(self) -> bool:
+        return True
+
+    def result(self) -> np.ndarray:
+        return self._result
+
+
 class Transport(ABC):
     """Collectives on flat, contiguous arrays.
 

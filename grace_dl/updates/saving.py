@@ -91,10 +91,7 @@ def mean_of(
     """
     saved = [list(map(Saved, replicas)) for replicas in checkpoints]
     exact = recut.table([_mean(list(map(Saved._unrounded, *pair))) for pair in zip(saved, weights)])
-    dtypes = {name: array.dtype for name, array in weights[0][0].items()}
-    held = {
-        name: values if dtypes[name] == FLOAT64 else _rounded(values, dtypes[name]) for name, values in exact.items()
-    }
+    held = {name: _like(values, weights[0][0][name]) for name, values in exact.items()}
     means = recut.table([{name: mean for name, (mean, _) in replicas[0]._means.items()} for replicas in saved])
     sent = recut.table([_mean([each._ranks[0]["sent"] for each in replicas]) for replicas in saved])
     rules = {name: rule for replicas in saved for name, (_, rule) in replicas[0]._means.items()}
@@ -121,10 +118,6 @@ def mean_of(
 
 def _mean(tables: Sequence[Arrays]) -> Arrays:
     return {name: np.asarray(np.mean([each[name] for each in tables], 0, FLOAT64)) for name in tables[0]}
-
-
-def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return converted(values.astype(FLOAT32), dtype)
 
 
 class Saved:
