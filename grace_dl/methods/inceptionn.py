@@ -1,4 +1,7 @@
-"""Each value in as few bytes as keep it within an error bound."""
+"""Each value in as few bytes as keep it within an error bound.
+
+The paper leaves the fixed-point steps open. Here they are scaled to the bound.
+"""
 
 from __future__ import annotations
 

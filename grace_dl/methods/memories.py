@@ -1,4 +1,9 @@
-"""The memories: what a rank carries from one step to the next, so that what was not sent is not lost."""
+"""The memories: what a rank carries from one step to the next, so that what was not sent is not lost.
+
+Every method works with `none` and `residual`. The `efsignsgd` and `powersgd` memories belong to their own methods. The
+`dgc` memory needs a method that sends only some entries, and does not work with `alltoall`. Its `gradient_clipping`
+clamps each value to the ranks' root-mean-square norm of that tensor.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""One step of power iteration towards a low-rank approximation of the ranks' mean."""
+"""One step of power iteration towards a low-rank approximation of the ranks' mean.
+
+A tensor is viewed as a matrix whose rows are its first dimension.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Random positions that every rank can work out for itself, so that only values are sent."""
+"""Random positions that every rank can work out for itself, so that only values are sent.
+
+It takes one position from each of `k` equal stretches of the tensor, at a random offset, so that every position is
+equally likely.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Quantile bins, as in SketchML."""
+"""Quantile bins, as in SketchML.
+
+For a tensor of more than 8,192 values, the edges of the bins come from a sample.
+"""
 
 from __future__ import annotations
 

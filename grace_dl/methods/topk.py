@@ -1,4 +1,10 @@
-"""The largest magnitudes of each tensor."""
+"""The largest magnitudes of each tensor.
+
+With `bits`, a value is sent as its sign and the nearest of its tensor's levels. At 2 bits, the two levels are the means
+of the sent magnitudes below and above their mean. From 4 bits on, the levels run from the smallest magnitude to the
+largest, and lie closer together near the smallest. A zero is always sent as zero. The rounding error stays in the
+residual, so the `dgc` memory, which would drop it, is refused below 32 bits.
+"""
 
 from __future__ import annotations
 
