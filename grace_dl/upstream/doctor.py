@@ -11,7 +11,6 @@ from typing import Iterator, NamedTuple
 from grace_dl import __version__
 from grace_dl.upstream import UpstreamError, cuda, installed, pins, series, toolchain
 from grace_dl.upstream.recipes import FRAMEWORKS, ON_HOST, OVER_NCCL, Recipe, recipe_for
-from grace_dl.upstream.wheel import fingerprint
 
 _STATIC_ALLOC = {
     True: "has the static_alloc fault (wrong gradients); importing a patched horovod.mxnet or byteps.mxnet mends it",
@@ -85,7 +84,7 @@ def _upstream(name: str) -> Iterator[Finding]:
     if release != pins.find(name):
         cure += f"=={release.version}"
     stamp = installed.stamp(name)
-    if stamp and stamp.get("patches") != fingerprint(series.load(release.patches)):
+    if stamp and stamp.get("patches") != series.fingerprint(series.load(release.patches)):
         yield Finding(name, f"{version} was built from other patches than this grace_dl has", cure)
     elif stamp and not installed.is_intact(name):
         yield Finding(name, f"{version} has files that were changed or removed after it was installed", cure)

@@ -7,11 +7,14 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from typing import Mapping
+from urllib.parse import quote, unquote
 
 from grace_dl.upstream import UpstreamError, pins, series, source
 
 _STOCK = "stock"
-_TRAILER = re.compile(r"^Patch: *([\w.-]+\.patch) *$", re.MULTILINE)
+_TRAILER = re.compile(r"^Patch: *((?:\.\./common/)?[\w.-]+\.patch(?: +\w+=\w+)?) *$", re.MULTILINE)
+_SHARED = "../common/"
 # What is written must not depend on the maintainer's git settings.
 _PLAIN_GIT = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 _IDENTITY = ("-c", "user.name=grace-dl", "-c", "user.email=")
@@ -48,7 +51,7 @@ def edit(archive: bytes, location: Path, tree: Path) -> None:
     for patch in patches:
         series.apply([patch], tree)
         _commit(tree, f"{patch.header}\n\nPatch: {patch.name}")
-    _remember(tree, patches)
+    _remember(tree, {patch.name: patch.text for patch in patches})
 
 
 def save(tree: Path, location: Path) -> list[str]:
@@ -64,21 +67,57 @@ def save(tree: Path, location: Path) -> list[str]:
     if not ours:
         raise UpstreamError(f"{tree} has no commit after the tag `{_STOCK}`")
     folder = location if location.is_dir() else location.parent
-    before = {path.name: path.read_bytes() for path in _baseline(tree).iterdir()}
+    before = {unquote(path.name): path.read_bytes() for path in _baseline(tree).iterdir()}
     now = {patch.name: patch.text for patch in series.load(location)}
     changed = [name for name in sorted({*before, *ours}) if not _same(name, before.get(name), ours.get(name))]
     clashes = [name for name in changed if now.get(name) != before.get(name)]
     if clashes:
         raise UpstreamError(f"{', '.join(clashes)} also changed in {folder}: run `edit` again, in a new folder")
-    changes = [series.Change(folder / name, ours.get(name), None) for name in changed]
+    # A shared patch that this series drops stays for the other.
+    written = [name for name in changed if name in ours or not name.startswith(_SHARED)]
+    changes = [_as_filed(folder, name, ours.get(name), listed=name in now) for name in written]
     if location.is_dir():
-        names = [name for name in ours if name in now or name in changed]
-        for theirs in sorted(set(now) - set(before) - set(ours)):
-            names.insert(sum(name < theirs for name in names), theirs)
+        names, listed = [name for name in ours if name in now or name in changed], list(now)
+        for at, theirs in enumerate(listed):
+            if theirs not in before and theirs not in ours:
+                names.insert(max((names.index(name) + 1 for name in listed[:at] if name in names), default=0), theirs)
         changes.append(series.Change(location / "series", "".join(f"{name}\n" for name in names).encode(), None))
+        shared = [change.content or b"" for name, change in zip(written, changes) if name.startswith(_SHARED)]
+        for single in location.parent.glob("*.patch") if shared else ():
+            changes.append(series.Change(single, with_shared_files(single.read_bytes(), shared), None))
+    elif changed:
+        shared = [path.read_bytes() for path in folder.glob("common/*.patch")]
+        if with_shared_files(ours[location.name], shared) != ours[location.name]:
+            raise UpstreamError(
+                f"a commit changes a file that {location.name} only copies from {folder / 'common'}. "
+                "Change it in a series that lists that patch: saving there updates the copy."
+            )
     series.write(changes)
-    series.write([series.Change(_baseline(tree) / name, ours.get(name), None) for name in changed])
+    _remember(tree, {name: ours.get(name) for name in changed})
     return changed
+
+
+def _as_filed(folder: Path, name: str, text: bytes | None, listed: bool) -> series.Change:
+    """Undoes the replacement that a series line asks for."""
+    file, old, new = series.split_name(name)
+    path = (folder / file).resolve()
+    if text and old and old in text:
+        raise UpstreamError(f"{file} is shared, so it cannot name both {old.decode()} and {new.decode()}. Reword it.")
+    text = text and text.replace(new, old)
+    if name.startswith(_SHARED) and not listed and path.exists() and not _same(file, path.read_bytes(), text):
+        raise UpstreamError(f"{path} exists, with other changes than your commit. Give your patch another name.")
+    return series.Change(path, text, None)
+
+
+def with_shared_files(patch: bytes, shared: list[bytes]) -> bytes:
+    """A patch that must stand alone, with its copies of the files that `shared` add brought up to date."""
+    current = {part.partition(b"\n")[0]: part for text in shared for part in _by_file(text)[1:]}
+    header, *parts = _by_file(patch)
+    return header + b"".join(current.get(part.partition(b"\n")[0], part) for part in parts)
+
+
+def _by_file(patch: bytes) -> list[bytes]:
+    return re.split(rb"(?m)^(?=diff --git )", patch)
 
 
 def _patches_of_commits(tree: Path) -> dict[str, bytes]:
@@ -110,8 +149,8 @@ def _baseline(tree: Path) -> Path:
     return tree / ".git" / "grace-patches"
 
 
-def _remember(tree: Path, patches: list[series.Patch]) -> None:
-    series.write([series.Change(_baseline(tree) / patch.name, patch.text, None) for patch in patches])
+def _remember(tree: Path, texts: Mapping[str, bytes | None]) -> None:
+    series.write([series.Change(_baseline(tree) / quote(name, safe=""), text, None) for name, text in texts.items()])
 
 
 def _commit(tree: Path, message: str) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from grace_dl.upstream.diff import Conflict, FileDiff, parse, with_unix_line_end
 
 
 class Patch(NamedTuple):
+    #: Its line in `series`: a file, and optionally `OLD=NEW`, a word that is replaced throughout the patch.
     name: str
     text: bytes
     header: str
@@ -29,29 +32,52 @@ class Change(NamedTuple):
 def load(location: Path) -> list[Patch]:
     """The patches of a folder with a `series` file, or the one patch that `location` is."""
     try:
-        paths = [location]
+        folder, names = location.parent, [location.name]
         if location.is_dir():
             listed = (location / "series").read_text("utf-8-sig", "replace").splitlines()
-            paths = [location / name for name in (line.partition("#")[0].strip() for line in listed) if name]
-        for path in paths:
-            if path.exists() and not path.is_file():
-                raise ValueError(f"{path} is not a plain file")
-        texts = [(path.name, path.read_bytes()) for path in paths]
+            folder, names = location, [name for name in (line.partition("#")[0].strip() for line in listed) if name]
+        texts = [(name, _read(folder, name)) for name in names]
     except (OSError, ValueError) as error:
         raise UpstreamError(f"cannot read the patches in {location}: {error}") from error
-    if not texts or len(set(paths)) < len(paths):
+    if not names or len({folder / name for name in names}) < len(names):
         raise UpstreamError(f"{location / 'series'} must list at least one patch, and each only once")
     return [Patch(name, text, *parse(name, text)) for name, text in texts]
 
 
-def plan(patches: list[Patch], tree: Path, reverse: bool = False) -> list[Change]:
-    """What must be written for the tree to have all of the patches, or with `reverse` none. Writes nothing."""
+def split_name(name: str) -> tuple[str, bytes, bytes]:
+    """A series line's file, the word to replace in it, and the replacement. Without one, both words are empty."""
+    renaming = re.fullmatch(r"(.+?) +(\w+)=(\w+)", name)
+    return (renaming.group(1), renaming.group(2).encode(), renaming.group(3).encode()) if renaming else (name, b"", b"")
+
+
+def _read(folder: Path, name: str) -> bytes:
+    file, old, new = split_name(name)
+    if (folder / file).exists() and not (folder / file).is_file():
+        raise ValueError(f"{folder / file} is not a plain file")
+    return (folder / file).read_bytes().replace(old, new)
+
+
+def diffs_by_file(patches: list[Patch]) -> dict[str, list[FileDiff]]:
     chains: dict[str, list[FileDiff]] = {}
     for patch in patches:
         for diff in patch.diffs:
             chains.setdefault(diff.path, []).append(diff)
+    return chains
+
+
+def fingerprint(patches: list[Patch]) -> str:
+    """A digest of what the patches do to each file. Their names, headers and grouping do not count."""
+    effects = {
+        path: [(diff.creates, diff.deletes, diff.executable, list(map(tuple, diff.hunks))) for diff in chain]
+        for path, chain in diffs_by_file(patches).items()
+    }
+    return hashlib.sha256(repr(sorted(effects.items())).encode()).hexdigest()
+
+
+def plan(patches: list[Patch], tree: Path, reverse: bool = False) -> list[Change]:
+    """What must be written for the tree to have all of the patches, or with `reverse` none. Writes nothing."""
     changes, faults = [], []
-    for name, chain in chains.items():
+    for name, chain in diffs_by_file(patches).items():
         path = (tree / name).resolve()
         if tree.resolve() not in path.parents:
             raise UpstreamError(f"{name} is a link that leads out of {tree}")

@@ -26,10 +26,6 @@ from grace_dl.upstream.recipes import FRAMEWORKS, OVER_NCCL, Recipe
 _COMPILER_VARIABLES = ("CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CMAKE_", "CUDA_HOME", "CPATH", "LIBRARY_PATH")
 
 
-def fingerprint(patches: list[series.Patch]) -> str:
-    return hashlib.sha256(b"\0".join(patch.text for patch in patches)).hexdigest()
-
-
 class Wheel:
     """The wheel that this environment needs. Its version ends in a digest of everything that goes into it."""
 
@@ -44,7 +40,7 @@ class Wheel:
         self.inputs = {
             "grace_dl": __version__,
             "archive": self.release.sha256,
-            "patches": fingerprint(self.patches),
+            "patches": series.fingerprint(self.patches),
             "recipe": hashlib.sha256(Path(inspect.getfile(type(recipe))).read_bytes()).hexdigest(),
             "frameworks": recipe.frameworks,
             "binaries": {package: installed.binaries(package) for package in recipe.frameworks},

@@ -73,16 +73,3 @@ def test_the_bundled_zeromq_can_be_chosen_where_the_system_has_one(tmp_path):
     built_already = tmp_path / "a source tree/3rdparty/ps-lite/deps/lib/libzmq.a"
     words = {word for command in build(tmp_path, built_already, BYTEPS_BUNDLED_ZMQ=1)[1] for word in command}
     assert "3rdparty/ps-lite/deps/lib/libzmq.a" in words and "-lzmq" not in words
-
-
-def changes_to(upstream, module):
-    files = [part for patch in series.load(pins.find(upstream).patches) for part in patch.text.split(b"diff --git ")]
-    return [part[part.index(b"@@") :] for part in files if part.startswith(f"a/{upstream}/{module} ".encode())]
-
-
-@pytest.mark.parametrize("module", ["common/grace.py", "torch/grace.py"])
-def test_the_grace_modules_are_those_of_horovod(module):
-    """So a fix to one reaches the other, and Horovod's tests of the optimizer speak for both."""
-    horovod, byteps = (changes_to(upstream, module) for upstream in ("horovod", "byteps"))
-    assert horovod
-    assert byteps == [change.replace(b"horovod", b"byteps") for change in horovod]

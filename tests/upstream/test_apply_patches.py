@@ -43,12 +43,16 @@ def test_check_apply_again_and_reverse(release, stock_tree, snapshot):
 
 @pytest.mark.parametrize("tool", ["git apply", "patch -p1 --fuzz=0 --no-backup-if-mismatch --input"])
 @pytest.mark.parametrize("release", RELEASES)
-def test_git_and_patch_give_the_same_tree(release, tool, stock_tree, snapshot):
+def test_git_and_patch_give_the_same_tree(release, tool, stock_tree, snapshot, tmp_path):
     ours, theirs = stock_tree(release, "ours"), stock_tree(release, "theirs")
     location = pins.find(release).patches
     series.apply(series.load(location), ours)
     for patch in series.load(location):
-        path = location / patch.name if location.is_dir() else location
+        file, old, new = series.split_name(patch.name)
+        path = location / file if location.is_dir() else location
+        if old:
+            (tmp_path / "renamed").write_bytes(path.read_bytes().replace(old, new))
+            path = tmp_path / "renamed"
         run([*tool.split(), path], cwd=theirs, env={"GIT_CEILING_DIRECTORIES": theirs.parent})
     assert snapshot(theirs) == snapshot(ours)
 
@@ -59,7 +63,8 @@ def test_every_patch_is_listed_and_says_why(release):
     patches = series.load(location)
     assert [patch.name for patch in patches if "\n\n" not in patch.header] == []
     if location.is_dir():
-        assert {patch.name for patch in patches} == {path.name for path in location.glob("*.patch")}
+        files = {(location / series.split_name(patch.name)[0]).resolve() for patch in patches}
+        assert files == {*location.glob("*.patch"), *pins.PATCHES.glob("common/*.patch")}
 
 
 def test_another_version_gets_the_supported_ones(stock_tree, snapshot):
@@ -105,8 +110,8 @@ def test_a_tree_with_part_of_the_series_gets_the_rest(stock_tree, snapshot):
 
 def test_windows_line_ends_in_tree_and_series(stock_tree, snapshot, tmp_path):
     unix, windows = stock_tree(name="unix"), stock_tree(name="windows")
-    location = shutil.copytree(pins.find("horovod").patches, tmp_path / "patches")
-    for path in [*windows.rglob("*.*"), *location.iterdir()]:
+    location = shutil.copytree(pins.PATCHES, tmp_path / "patches") / pins.find("horovod").patches.name
+    for path in [*windows.rglob("*.*"), *location.parent.glob("*/*")]:
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     script("horovod", unix)
     series.apply(series.load(location), windows)
@@ -120,12 +125,3 @@ def test_wrong_arguments(stock_tree, tmp_path):
     assert "not a horovod source tree" in script("horovod", tmp_path / "missing", code=1)
     assert "not horovod 0.18.2" in script("horovod==0.18.2", stock_tree(), code=1)
     assert "usage" in script(code=2)
-
-
-@pytest.mark.parametrize("module", ["common/grace.py", "torch/grace.py", "tensorflow/_grace.py"])
-def test_both_horovods_have_the_same_grace_modules(module, stock_tree):
-    trees = {release: stock_tree(release, release) for release in ("horovod==0.28.1", "horovod==0.18.2")}
-    for release, tree in trees.items():
-        series.apply(series.load(pins.find(release).patches), tree)
-    new, old = ((tree / "horovod" / module).read_text() for tree in trees.values())
-    assert old == new
