@@ -25,6 +25,8 @@ ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
 #: The words that run a command in a network namespace of its own, which has nothing but loopback.
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+#: What starts Horovod's ranks: gloo or mpi, which are horovodrun's options, or mpirun itself.
+HOROVOD_LAUNCHER = os.environ.get("GRACE_TEST_LAUNCHER", "gloo")
 _MARK = "GRACE_TEST_LAUNCH"
 _OUTCOMES = "GRACE_TEST_OUTCOMES"
 _ONE_THREAD = ("OMP_NUM_THREADS MKL_NUM_THREADS OPENBLAS_NUM_THREADS NUMBA_NUM_THREADS TF_NUM_INTRAOP_THREADS").split()
@@ -105,8 +107,18 @@ def _end_descendants(process, mark):
 def horovodrun(ranks, command, **options):
     """Like `run`, under the launcher of the stack that the command's first word belongs to."""
     programs = Path(command[0]).parent if os.path.isabs(command[0]) else BIN
-    launcher = [programs / "horovodrun", "--gloo", "-np", ranks, "-H", f"localhost:{ranks}"]
-    return run([*launcher, "--start-timeout", "300", *command], **options)
+    return run([*horovod_launcher(ranks, programs), *command], **options)
+
+
+def horovod_launcher(ranks, programs=BIN):
+    hosts = ["-np", ranks, "-H", f"localhost:{ranks}"]
+    # Open MPI listens on every interface, and its waiting ranks spin, which starves the others of a small machine.
+    for_mpi = [*OWN_NETWORK, "env", "OMPI_MCA_mpi_yield_when_idle=1"]
+    return {
+        "gloo": [programs / "horovodrun", "--gloo", *hosts, "--start-timeout", 300],
+        "mpi": [*for_mpi, programs / "horovodrun", "--mpi", *hosts, "--start-timeout", 300],
+        "mpirun": [*for_mpi, "mpirun", "--allow-run-as-root", "--bind-to", "none", *hosts],
+    }[HOROVOD_LAUNCHER]
 
 
 def torchrun(ranks, *script):
