@@ -13,14 +13,15 @@ TESTED = {
 }
 
 
-def _release(version: str) -> tuple[int, ...]:
+def numbers(version: str) -> tuple[int, ...]:
+    """The major and minor version, for comparing. Empty if `version` has no number."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def warn_if_untested(framework: str, version: str) -> None:
     """Warns when `version` is older than the oldest tested release, or newer than the newest."""
     oldest, newest = TESTED[framework]
-    if not _release(oldest) <= _release(version) <= _release(newest):
+    if not numbers(oldest) <= numbers(version) <= numbers(newest):
         tested = oldest if oldest == newest else f"{oldest} to {newest}"
         warnings.warn(
             f"{framework} {version} is outside the range that grace_dl is tested with ({tested}). "

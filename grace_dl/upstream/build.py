@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from grace_dl.upstream import UpstreamError, installed, pins, progress, source
-from grace_dl.upstream.recipes import FRAMEWORKS, Recipe, recipe_for
+from grace_dl.upstream.recipes import FRAMEWORKS, Recipe, compatibility, recipe_for
 from grace_dl.upstream.wheel import Wheel, copy_whole
 
 _MOST_JOBS_BY_DEFAULT = 8
@@ -19,20 +19,22 @@ _MOST_JOBS_BY_DEFAULT = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("upstream", metavar="UPSTREAM[==VERSION]", help="horovod, horovod==0.18.2 or byteps")
-    parser.add_argument("--archive", metavar="FILE", type=Path, help="the source archive or its folder: no download")
-    parser.add_argument("--jobs", metavar="N", type=int, help="compilers to run at once (default: one a core, up to 8)")
-    parser.add_argument("--wheel-dir", metavar="DIR", type=Path, help="also write the wheel there, for other nodes")
-    parser.add_argument("--no-install", action="store_true", help="only write the wheel to --wheel-dir")
+    parser.add_argument(
+        "--archive", metavar="FILE", type=Path, help="use this source archive, or the one in this folder, offline"
+    )
+    parser.add_argument("--jobs", metavar="N", type=int, help="parallel compile jobs (default: one per core, up to 8)")
+    parser.add_argument("--wheel-dir", metavar="DIR", type=Path, help="also save the wheel in DIR, for other machines")
+    parser.add_argument("--no-install", action="store_true", help="save the wheel in --wheel-dir without installing it")
     device = parser.add_mutually_exclusive_group()
-    device.add_argument("--gpu", action="store_const", const=True, help="build with CUDA and NCCL, or fail")
-    device.add_argument("--cpu", action="store_const", const=False, dest="gpu", help="build without them")
+    device.add_argument("--gpu", action="store_const", const=True, help="require CUDA and NCCL (default: if found)")
+    device.add_argument("--cpu", action="store_const", const=False, dest="gpu", help="build without CUDA and NCCL")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.jobs is not None and args.jobs < 1:
         raise UpstreamError(f"--jobs must be 1 or more, not {args.jobs}")
     if args.no_install and not args.wheel_dir:
-        raise UpstreamError("--no-install needs --wheel-dir DIR, for the wheel to go to")
+        raise UpstreamError("--no-install needs --wheel-dir DIR, the folder to save the wheel in")
     release = pins.find(args.upstream)
     if args.archive:
         source.fetch(release, args.archive)
@@ -40,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
     _choose_frameworks(recipe)
     recipe.wants_gpu = args.gpu
     recipe.check()
+    compatibility.check(recipe)
+    for warning in recipe.warnings():
+        print(f"Warning: {warning}", file=sys.stderr)
     wheel = Wheel(recipe)
     if args.gpu and wheel.gpu.lack:
         raise UpstreamError(f"cannot build {release} for GPUs: {wheel.gpu.lack}")
@@ -86,7 +91,10 @@ def _choose_frameworks(recipe: Recipe) -> None:
         if os.environ.get(f"{prefix}_WITHOUT_{name}", "0") not in ("", "0"):
             recipe.frameworks.pop(package, None)
         elif os.environ.get(f"{prefix}_WITH_{name}", "0") not in ("", "0") and package not in recipe.frameworks:
-            raise UpstreamError(f"{prefix}_WITH_{name} is set, but {package} is not installed for {sys.executable}")
+            raise UpstreamError(
+                f"{prefix}_WITH_{name} is set, but {package} is not installed for {sys.executable}. "
+                "Install it, or unset the variable."
+            )
     if not recipe.frameworks:
         raise UpstreamError(
             f"there is no framework to build {recipe.release.name} for. Install one of {', '.join(FRAMEWORKS)} first: "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -22,12 +23,22 @@ def which(program: str) -> str | None:
 
 def banner(*command: str) -> str:
     """The first line that a command prints, or "" if it cannot run."""
+    return _output(*command).partition("\n")[0]
+
+
+def macro(name: str, *compiler: str) -> str:
+    """A macro's value under a C++ compiler and its flags, or "" if the macro is undefined or the compiler fails."""
+    found = re.search(rf"^#define {name} (.*)", _output(*compiler, "-E", "-dM", "-x", "c++", os.devnull), re.MULTILINE)
+    return found.group(1) if found else ""
+
+
+def _output(*command: str) -> str:
     program = which(command[0])
     try:
         outcome = subprocess.run([program or command[0], *command[1:]], capture_output=True, text=True, timeout=120)
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return "" if outcome.returncode else outcome.stdout.strip().partition("\n")[0]
+    return "" if outcome.returncode else outcome.stdout.strip()
 
 
 def compilers() -> dict[str, list[str]]:
@@ -41,7 +52,7 @@ def compilers() -> dict[str, list[str]]:
             raise UpstreamError(f"there is no {language} compiler: {detail}. {_CURE}")
         found[variable] = [os.path.abspath(which(command[0]) or command[0]), *command[1:]]
     if not which("make"):
-        raise UpstreamError(f"there is no make. {_CURE}")
+        raise UpstreamError(f"make is not on the path. {_CURE}")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         package = f"python{sysconfig.get_python_version()}-dev"
         raise UpstreamError(f"Python's headers are missing. On Debian and Ubuntu: apt-get install {package}")

@@ -49,7 +49,11 @@ class Recipe:
         return cuda.find(self.frameworks, self.prefix)
 
     def check(self) -> None:
-        """Raises `UpstreamError`, with the cure, if the build cannot work here."""
+        """Raises `UpstreamError`, saying what to do, if the build cannot work here."""
+
+    def warnings(self) -> list[str]:
+        """What the build will lack that the user probably expects."""
+        return []
 
     def missing_requirements(self) -> list[str]:
         """What pip must install before the build."""

@@ -16,14 +16,14 @@ class BytePS(Recipe):
     path_marks = {OVER_NCCL: b"libcudart.so"}
 
     @property
-    def _is_steered(self) -> bool:
+    def _user_chose_gpu(self) -> bool:
         """Whether the user has told its setup.py where CUDA or NCCL is, which asks for them."""
         return any(os.environ.get(f"BYTEPS_{name}") for name in ("CUDA_HOME", "CUDA_INCLUDE", "CUDA_LIB", "NCCL_HOME"))
 
     def gpu(self) -> cuda.Gpu:
         found = super().gpu()
-        if found.nccl and not (self.wants_gpu or self._is_steered or cuda.has_driver()):
-            return cuda.Gpu(lack="this machine has no NVIDIA driver: add --gpu to build for others that have")
+        if found.nccl and not (self.wants_gpu or self._user_chose_gpu or cuda.has_driver()):
+            return cuda.Gpu(lack="this machine has no NVIDIA driver: add --gpu to build for GPU machines")
         return found if found.nccl else cuda.Gpu(lack=found.lack)
 
     def check(self) -> None:
@@ -38,7 +38,7 @@ class BytePS(Recipe):
         variables, toolkit = super().environment(), self.gpu().toolkit
         if toolkit:
             variables["BYTEPS_CUDA_HOME"] = variables["CUDA_HOME"] = str(toolkit.home)
-        elif self.wants_gpu is False or not self._is_steered:
+        elif self.wants_gpu is False or not self._user_chose_gpu:
             variables["BYTEPS_WITHOUT_CUDA"] = "1"
         return variables
 

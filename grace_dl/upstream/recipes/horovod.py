@@ -19,8 +19,8 @@ class Horovod(Recipe):
     path_marks = {OVER_NCCL: b"ncclCommInitRank", THROUGH_HOST: b"StreamCreateWithPriority"}
 
     @property
-    def _is_steered(self) -> bool:
-        """Whether the user has chosen the GPU operations, as with HOROVOD_GPU_OPERATIONS=MPI."""
+    def _user_chose_gpu(self) -> bool:
+        """Whether the user has chosen the GPU collectives, as with HOROVOD_GPU_OPERATIONS=MPI."""
         return any(name.startswith("HOROVOD_GPU") and value for name, value in os.environ.items())
 
     @property
@@ -37,11 +37,11 @@ class Horovod(Recipe):
         return cuda.Gpu(lack=f"{self.release} takes them only from its own variables, such as HOROVOD_GPU_ALLREDUCE")
 
     def check(self) -> None:
-        if self.wants_gpu is False and self._is_steered:
+        if self.wants_gpu is False and self._user_chose_gpu:
             raise UpstreamError("--cpu was given, but a HOROVOD_GPU variable asks for GPUs. Leave one of them out.")
         if self.release.version == "0.18.2" and sys.version_info[:2] != (3, 7):
             raise UpstreamError(
-                f"{self.release} is for Python 3.7 with torch 1.4 or TensorFlow 1.15: `make env-legacy` sets that up. "
+                f"{self.release} needs Python 3.7 with torch 1.4 or TensorFlow 1.15: `make env-legacy` sets that up. "
                 "For this environment, run `grace-dl build horovod`."
             )
 
@@ -53,13 +53,30 @@ class Horovod(Recipe):
             missing.append("cmake>=3.13")
         return missing
 
+    def _mpi(self) -> str:
+        """The flags of the MPI to build with, or "". Debian's mpicxx comes without the headers, and runs anyway."""
+        if os.environ.get("HOROVOD_WITHOUT_MPI") or not toolchain.macro("MPI_VERSION", "mpicxx", "-include", "mpi.h"):
+            return ""
+        return toolchain.banner("mpicxx", "-show")
+
     def facts(self) -> dict[str, str]:
-        return {"mpi": toolchain.banner("mpicxx", "-show")}
+        return {"mpi": self._mpi()}
+
+    def warnings(self) -> list[str]:
+        if not toolchain.which("mpirun") or os.environ.get("HOROVOD_WITHOUT_MPI") or self._mpi():
+            return []
+        return [
+            "mpirun is installed, but no mpicxx on the path finds mpi.h, so Horovod may be built without MPI. "
+            "On Debian and Ubuntu: apt-get install libopenmpi-dev"
+        ]
 
     def environment(self) -> dict[str, str]:
         variables = super().environment()
         if not os.environ.get("HOROVOD_WITHOUT_GLOO"):
             variables["HOROVOD_WITH_GLOO"] = "1"
+        if self._mpi():
+            # Otherwise a failure to link MPI gives a wheel without it.
+            variables["HOROVOD_WITH_MPI"] = "1"
         # Unset or empty, it takes this processor's flags, and the wheel may then crash on another node.
         variables["HOROVOD_BUILD_ARCH_FLAGS"] = os.environ.get("HOROVOD_BUILD_ARCH_FLAGS") or " "
         gpu = self.gpu()
@@ -67,9 +84,9 @@ class Horovod(Recipe):
         if toolkit:
             # Horovod reads the one and torch the other, and they must find the same toolkit.
             variables["HOROVOD_CUDA_HOME"] = variables["CUDA_HOME"] = str(toolkit)
-        if gpu.nccl and not self._is_steered:
+        if gpu.nccl and not self._user_chose_gpu:
             variables["HOROVOD_GPU_OPERATIONS"] = "NCCL"
-        if not (gpu.toolkit or self._is_steered):
+        if not (gpu.toolkit or self._user_chose_gpu):
             variables["HOROVOD_WITHOUT_CUDA"] = "1"
         if not self._uses_cmake:
             variables["CFLAGS"] = f"-g0 {os.environ.get('CFLAGS', '')}".strip()
