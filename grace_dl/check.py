@@ -67,7 +67,10 @@ def _run(grace: Any, cluster: Cluster, rank: int) -> _Run:
         means = grace.step_all([(name, framework.to_tensor(_gradient(rank, step, name))) for name in _TENSORS])
         for (name, expected), mean in zip(_TENSORS.items(), map(framework.to_array, means)):
             if (mean.shape, mean.dtype) != expected:
-                raise GraceError(f"{name!r} came back as {mean.dtype} of shape {mean.shape}, not as it went in.")
+                raise GraceError(
+                    f"{name!r} came back as {mean.dtype} of shape {mean.shape}, not as it went in. decompress must "
+                    "return a tensor of the gradient's shape and type."
+                )
             results[name][step] = mean
     return _Run(grace, results)
 
@@ -126,7 +129,10 @@ def check_method(make_grace: Callable[[], Any] | str, ranks: int = 3, lossless: 
     squared_error = squared_length = 0.0
     for name, (_, dtype) in _TENSORS.items():
         if not np.isfinite(results[name]).all():
-            raise GraceError(f"The result for {name!r} is not finite, although every gradient was.")
+            raise GraceError(
+                f"The result for {name!r} is not finite, although every gradient was. Look for a division by zero or "
+                "an overflow in compress and decompress."
+            )
         for rank, run in enumerate(runs):
             if not np.array_equal(run.results[name], results[name]):
                 raise GraceError(
@@ -143,8 +149,8 @@ def check_method(make_grace: Callable[[], Any] | str, ranks: int = 3, lossless: 
             lost = np.abs(means.sum(0) - results[name].sum(0) - held).max()
             if lost > 50 * np.finfo(dtype).eps * max(_STEPS, np.abs(held).max()) / (10 if dtype == FLOAT16 else 1):
                 raise GraceError(
-                    f"Up to {lost:.3g} of the gradients of {name!r} is neither in the results nor in the memory. "
-                    "The memory must keep the compensated tensor less what the payload decompresses to."
+                    f"Up to {lost:.3g} of the gradients of {name!r} is neither in the results nor in the memory. The "
+                    "memory must keep the compensated tensor minus what the payload decompresses to."
                 )
     stats = grace.stats()
     return Report(stats["dense_bytes"], stats["sent_bytes"], float(np.sqrt(squared_error / squared_length)), lossless)

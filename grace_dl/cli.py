@@ -11,14 +11,17 @@ from grace_dl import GraceError, __version__
 
 #: Name: (module with `add_arguments(parser)` and `run(args) -> int`, summary). Only the chosen one is imported.
 COMMANDS = {
-    "bench": ("grace_dl.bench", "measure speed and accuracy"),
+    "bench": ("grace_dl.bench", "run benchmarks of speed and accuracy"),
     "build": ("grace_dl.upstream.build", "fetch, patch, compile and install Horovod or BytePS"),
-    "cluster": ("grace_dl.cluster", "run a command on a BytePS cluster on this machine"),
+    "cluster": ("grace_dl.cluster", "start a BytePS cluster on this machine, and run a command on each worker"),
     "compile": ("grace_dl.precompile", "compile the CPU kernels now, instead of at their first use"),
     "demo": ("grace_dl.demo", "train on two Horovod ranks, with and without compression"),
-    "doctor": ("grace_dl.upstream.doctor", "check what is installed, and say how to mend it"),
-    "methods": ("grace_dl.listing", "list the compression methods"),
-    "patches": ("grace_dl.upstream.maintain", "edit a patch series as git commits, and write it back"),
+    "doctor": ("grace_dl.upstream.doctor", "check what is installed, and say how to fix any problem"),
+    "methods": ("grace_dl.listing", "list the compression methods and their settings"),
+    "patches": (
+        "grace_dl.upstream.maintain",
+        "for maintainers: edit the Horovod or BytePS patches as git commits, and save them",
+    ),
 }
 
 

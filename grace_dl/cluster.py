@@ -27,9 +27,14 @@ class Host(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-np", "--workers", metavar="N", type=int, default=2, help="workers (default: 2)")
-    parser.add_argument("--servers", metavar="N", type=int, default=1, help="servers (default: 1)")
-    parser.add_argument("command", metavar="COMMAND ...", nargs=argparse.REMAINDER, help="what each worker runs")
+    parser.add_argument("-np", "--workers", metavar="N", type=int, default=2, help="worker processes (default: 2)")
+    parser.add_argument("--servers", metavar="N", type=int, default=1, help="BytePS servers (default: 1)")
+    parser.add_argument(
+        "command",
+        metavar="COMMAND ...",
+        nargs=argparse.REMAINDER,
+        help="what each worker runs, such as: python train.py",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -129,8 +129,8 @@ class Framework(ABC):
 
     def stateful(self, grace: Any) -> Any:
         raise SettingsError(
-            "stateful() is for torch.distributed.checkpoint, and so for objects from grace_dl.dist. Here, save "
-            "gather_state_dict()."
+            "stateful() is for torch.distributed.checkpoint, and needs a grace object from grace_dl.dist. With this "
+            "one, save gather_state_dict()."
         )
 
     def check_upstream(self) -> None:  # noqa: B027

@@ -78,7 +78,12 @@ class _Scaler:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("methods", metavar="METHOD", nargs="*", help="such as topk (default: all of them)")
+    parser.add_argument(
+        "methods",
+        metavar="METHOD",
+        nargs="*",
+        help="the methods whose kernels to compile, such as topk (default: all of them)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

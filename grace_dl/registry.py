@@ -72,8 +72,8 @@ def register_method(name: str, memory: str = "residual", communicator: str = "al
         settings = tuple(each for each in named if each not in ("average", "tensors_size_are_same", "world_size"))
         for setting in set(settings) & {*COMMON_KEYS, "compressor", "memory", "communicator", "layers", "among"}:
             raise SettingsError(
-                f"{compressor.__name__} has an argument {setting!r}, but in a spec that key is the grace object's. "
-                "Give the argument another name."
+                f"{compressor.__name__} has an argument {setting!r}, but in a spec that key is reserved for a setting "
+                "of the grace object. Give the argument another name."
             )
         _methods[name] = Registered(compressor, settings, *defaults)
         return compressor
@@ -103,8 +103,8 @@ def find(name: str) -> Registered:
             compressor = point.load()
         except Exception as failure:
             raise SettingsError(
-                f"The method {name!r} cannot be loaded from {point.value} ({type(failure).__name__}: {failure}). "
-                "Mend or reinstall that package."
+                f"The method {name!r} cannot be loaded from {point.value} ({type(failure).__name__}: {failure}). Fix "
+                "or reinstall that package."
             ) from failure
         if name not in _methods:
             register_method(name)(compressor)

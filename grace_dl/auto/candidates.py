@@ -36,7 +36,7 @@ NONE = Candidate.read("none")
 
 def _read_allowed(spec: Any) -> Candidate:
     if not isinstance(spec, str):
-        raise SettingsError(f"among takes strings such as 'topk:0.01', not {spec!r}.")
+        raise SettingsError(f"The setting among takes strings such as 'topk:0.01', not {spec!r}.")
     (name, _), (memory, _), (route, common) = read_params(spec)
     codec = CODECS.get(name)
     if codec is None:
@@ -46,7 +46,10 @@ def _read_allowed(spec: Any) -> Candidate:
     elif codec.varying:
         reason = "the size of its payloads cannot be known ahead"
     elif common or (memory, route) != (codec.default_memory, default_communicator(codec)):
-        reason = "only a method's own settings can stand there"
+        reason = (
+            "a spec in among may give only the method's own settings, and no memory, communicator or setting such as "
+            "skip"
+        )
     else:
         return Candidate.read(spec)
     raise SettingsError(f"auto cannot have {spec!r} in among: {reason}. Leave it out, or use it in place of auto.")

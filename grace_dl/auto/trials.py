@@ -115,8 +115,8 @@ class Trials:
             gain, spread = _ms(self._gain(rival)), _ms(self._spread(rival))
             return f"The gain of {rival.spec}, {gain}, is within the timings' spread of {spread}"
         if self._step(self.method) > self._best():
-            return f"No harsher method makes a step {_WORTH_IT - 1:.0%} faster"
-        return "Compression would lose" if self.method == NONE else "It makes the fastest step"
+            return f"No method that compresses more makes a step {_WORTH_IT - 1:.0%} faster"
+        return "Compression would be slower" if self.method == NONE else "It makes the fastest step"
 
     def _margin(self) -> str:
         gain, spread = _ms(self._gain(self.method)), _ms(self._spread(self.method))

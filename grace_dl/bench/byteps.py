@@ -21,7 +21,11 @@ _WORKERS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=("idle", "link"), help="one of the two parts; `link` needs root")
+    parser.add_argument(
+        "--only",
+        choices=("idle", "link"),
+        help="run only the idle load or only the rate-limited link; `link` needs root",
+    )
     parser.add_argument("--steps", metavar="N", type=int, default=20, help="timed steps of each kind (default: 20)")
 
 
@@ -39,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 def _idle(ready: Path) -> None:
     with cluster.start([*_WORKER, str(ready), "0"], [cluster.Host()] * _WORKERS, [cluster.Host()]) as nodes:
         if cluster.wait(nodes, until=ready.exists):
-            raise GraceError("the cluster did not start")
+            raise GraceError("the BytePS cluster did not start. See its output above, and run `grace-dl doctor`.")
         time.sleep(1)
         start, before = time.monotonic(), {name: _cpu_seconds(node.pid) for name, node in nodes.items()}
         time.sleep(_IDLE_SECONDS)
@@ -56,7 +60,7 @@ def _link(report: Path, steps: int) -> None:
         hosts = [cluster.Host(*host) for host in shaped]
         with cluster.start([*_WORKER, str(report), str(steps)], hosts[:_WORKERS], hosts[_WORKERS:]) as nodes:
             if cluster.wait(nodes):
-                raise GraceError("the cluster failed")
+                raise GraceError("the BytePS cluster failed. See its output above, and run `grace-dl doctor`.")
     kinds = json.loads(report.read_text())
     dense = statistics.median(kinds["dense"]["seconds"])
     print(f"\nMLP 784-2048-2048-1024-10, batch 128 a rank; {_WORKERS} workers and {_WORKERS} servers, each on 1 Gb/s")

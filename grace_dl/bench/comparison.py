@@ -36,19 +36,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="CONTENDER",
         default=["peers", "ours"],
-        help=f"a spec, or one of {', '.join(_WORDS)}. Dense is always there (default: peers ours)",
+        help=f"a spec, or one of {', '.join(_WORDS)}. An uncompressed run is always included (default: peers ours)",
     )
-    parser.add_argument("--steps", type=positive, help=f"of a run (default: {STEPS})")
-    parser.add_argument("--seeds", type=positive, help=f"default: {SEEDS}")
-    parser.add_argument("--quick", action="store_true", help=f"{_QUICK_STEPS} steps, one seed, one rate: a trial")
-    parser.add_argument("--data", default=gcide.DEBIAN_FILE, metavar="FILE", help="the text, plain or in gzip")
+    parser.add_argument("--steps", type=positive, help=f"training steps in each run (default: {STEPS})")
     parser.add_argument(
-        "--out", type=Path, default=Path("grace-dl-bench"), metavar="FOLDER", help="for each run, the JSON and the plot"
+        "--seeds", type=positive, help=f"runs of each contender, each with another seed (default: {SEEDS})"
+    )
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help=f"{_QUICK_STEPS} steps, one seed, one learning rate: a trial, not a measurement",
+    )
+    parser.add_argument(
+        "--data", default=gcide.DEBIAN_FILE, metavar="FILE", help="the text to train on, plain or in gzip"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("grace-dl-bench"),
+        metavar="FOLDER",
+        help="where each run's results, the JSON and the plot go (default: %(default)s)",
     )
     kept = parser.add_mutually_exclusive_group()
-    kept.add_argument("--resume", action="store_true", help="skip the runs that the folder has")
-    kept.add_argument("--resume-rivals", action="store_true", help="the same, but train the specs again")
-    kept.add_argument("--no-training", action="store_true", help="make do with the runs that the folder has")
+    kept.add_argument(
+        "--resume", action="store_true", help="reuse the runs that --out holds, and train the missing ones"
+    )
+    kept.add_argument("--resume-rivals", action="store_true", help="as --resume, but train grace_dl's specs again")
+    kept.add_argument(
+        "--no-training", action="store_true", help="train nothing, and report only the runs that --out holds"
+    )
 
 
 def names(words: list[str]) -> list[str]:

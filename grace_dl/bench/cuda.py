@@ -21,7 +21,11 @@ _STEP_TARGET = 1.05
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, [], "all for local work, three for the step")
-    parser.add_argument("--only", choices=["local", "step"], help="the local work, or the training step")
+    parser.add_argument(
+        "--only",
+        choices=["local", "step"],
+        help="time only compression and decompression (local), or only the training step",
+    )
     options.add_steps(parser, 40)
     parser.add_argument("--batch", type=positive, default=128, help="images in a step (default: 128)")
     outputs.add_arguments(parser)

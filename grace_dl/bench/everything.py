@@ -25,8 +25,14 @@ _ON_LINKS = ("step", "race")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, [], "each suite's own")
-    parser.add_argument("--out", type=Path, default=Path("grace-dl-bench"), metavar="FOLDER", help="for JSON and plots")
-    parser.add_argument("--only", nargs="+", choices=list(_QUICK), help="some of the suites")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("grace-dl-bench"),
+        metavar="FOLDER",
+        help="where the JSON files and plots go (default: %(default)s)",
+    )
+    parser.add_argument("--only", nargs="+", choices=list(_QUICK), help="run only these suites")
     parser.add_argument("--quick", action="store_true", help="few steps and small sizes: a trial, not a measurement")
     links.add_arguments(parser, None)
     rivals.add_arguments(parser)

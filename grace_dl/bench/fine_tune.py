@@ -17,11 +17,21 @@ _TIMES_LESS, _LOSS_ABOVE = 200, 0.015
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, [EVERY_STEP, f"{EVERY_STEP},outer_lr=1.5"])
     parser.add_argument(
-        "--model", default="distilbert/distilgpt2", help="on the hub, or a folder (default: %(default)s)"
+        "--model",
+        default="distilbert/distilgpt2",
+        help="a model's name on the Hugging Face hub, or a folder (default: %(default)s)",
     )
-    parser.add_argument("--data", default=gcide.DEBIAN_FILE, metavar="FILE", help="the text, plain or in gzip")
-    parser.add_argument("--ways", nargs="+", choices=_WAYS, default=_WAYS, help="default: both")
-    parser.add_argument("--steps", type=positive, default=120, help="of a run (default: %(default)s)")
+    parser.add_argument(
+        "--data", default=gcide.DEBIAN_FILE, metavar="FILE", help="the text to train on, plain or in gzip"
+    )
+    parser.add_argument(
+        "--ways",
+        nargs="+",
+        choices=_WAYS,
+        default=_WAYS,
+        help="fine-tune all weights, or LoRA adapters (default: both)",
+    )
+    parser.add_argument("--steps", type=positive, default=120, help="training steps in each run (default: %(default)s)")
     parser.add_argument("--batch", type=positive, default=2, help="sequences on each rank (default: %(default)s)")
     outputs.add_arguments(parser)
 

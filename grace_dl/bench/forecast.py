@@ -15,7 +15,9 @@ _TOLERANCE = 0.25
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, [], "will_it_pay's own")
     links.add_arguments(parser, _LINKS)
-    parser.add_argument("--models", nargs="+", choices=_MODELS, default=_MODELS, help="default: both")
+    parser.add_argument(
+        "--models", nargs="+", choices=_MODELS, default=_MODELS, help="the models to time (default: both)"
+    )
     options.add_steps(parser, 20)
     outputs.add_arguments(parser)
 

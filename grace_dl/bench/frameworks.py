@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{framework}",
             metavar="PYTHON",
-            help=f"an interpreter with {framework} and a patched Horovod; default: this one, or the stack beside it",
+            help=f"an interpreter with {framework} and a patched Horovod; default: this one, or the virtual "
+            "environment of that name beside this one",
         )
 
 

@@ -16,8 +16,10 @@ _SMALL_SHAPE: tuple[int, ...] = (32, 32)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, options.LEADING_METHODS)
     options.add_steps(parser, 7)
-    parser.add_argument("--millions", type=positive, default=10, help="of parameters in the smaller case (default: 10)")
-    parser.add_argument("--tensors", type=positive, default=400, help="in the smaller case (default: 400)")
+    parser.add_argument(
+        "--millions", type=positive, default=10, help="millions of parameters in the smaller case (default: 10)"
+    )
+    parser.add_argument("--tensors", type=positive, default=400, help="tensors in the smaller case (default: 400)")
     outputs.add_arguments(parser)
 
 

@@ -96,19 +96,21 @@ def _varies(spec: str) -> bool:
     (name, _), _, (route, _) = read_params(spec)
     # Of the payloads whose size varies, only that one may be empty.
     if route not in (*COMMUNICATORS, UPDATES) or name not in CODECS or (CODECS[name].varying and name != "threshold"):
-        raise SettingsError(f"{spec!r} has no step that can be timed with no kernel run. Use `grace-dl bench cuda`.")
+        raise SettingsError(
+            f"{spec!r} cannot be timed without running its kernels on a GPU. Use `grace-dl bench cuda`."
+        )
     from grace_dl.dist import grace_from_params
 
     # Built here, or the worker would take a fault in it for an older checkout's.
     if getattr(grace_from_params(spec), "every", None) == "auto":
-        raise SettingsError(f"{spec!r} follows a link, and there is none here. Give every a number.")
+        raise SettingsError(f"{spec!r} measures the network, and this suite uses none. Give every a number.")
     return CODECS[name].varying
 
 
 def run(args: argparse.Namespace) -> int:
     options.check(args, ("torch", "triton"))
     if args.against and not (args.against / "grace_dl/kernels/cuda").is_dir():
-        raise SettingsError(f"{args.against} is no checkout of grace_dl. `git worktree add PATH COMMIT` makes one.")
+        raise SettingsError(f"{args.against} is not a checkout of grace_dl. `git worktree add PATH COMMIT` makes one.")
     rows: Rows = [{"method": spec, "varying": _varies(spec)} for spec in args.methods]
     small = {"shapes": resnet50.shapes(), "ranks": _FEW, "steps": args.steps}
     large = {"shapes": transformer_shapes(), "ranks": _MANY, "steps": -(-args.steps // 10)}

@@ -22,14 +22,19 @@ _COMPRESSION = {"none": None, "onebit": {"compressor": "onebit", "scaling": True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="resnet50_v1", help="from Gluon's model zoo (default: resnet50_v1)")
-    parser.add_argument("--workers", metavar="N", type=int, default=2, help="(default: 2)")
-    parser.add_argument("--compressor", choices=list(_COMPRESSION), default="none", help="BytePS's own (default: none)")
+    parser.add_argument("--model", default="resnet50_v1", help="a model from Gluon's model zoo (default: resnet50_v1)")
+    parser.add_argument("--workers", metavar="N", type=int, default=2, help="worker processes (default: 2)")
+    parser.add_argument(
+        "--compressor",
+        choices=list(_COMPRESSION),
+        default="none",
+        help="one of BytePS's own compressors (default: none)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if not installed.folder("mxnet"):
-        raise SettingsError("this suite trains with MXNet. Run it in that stack: make env-mxnet")
+        raise SettingsError("this suite trains with MXNet. Run it in an environment that has MXNet: make env-mxnet")
     if args.workers < 1:
         raise SettingsError(f"--workers must be 1 or more, not {args.workers}")
     (weights, two), (_, one) = _measure(2, args), _measure(1, args)

@@ -25,9 +25,11 @@ class Row(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, METHODS, "every method")
-    parser.add_argument("--seeds", type=positive, default=3)
-    parser.add_argument("--steps", type=positive, default=1406, help="of 128 images; the default is three epochs")
-    parser.add_argument("--momentum", default=0, help="the optimizer's (default: 0)")
+    parser.add_argument("--seeds", type=positive, default=3, help="runs of each spec, one for each seed (default: 3)")
+    parser.add_argument(
+        "--steps", type=positive, default=1406, help="training steps of 128 images; the default is three epochs"
+    )
+    parser.add_argument("--momentum", default=0, help="the optimizer's momentum (default: 0)")
     fashion_mnist.add_arguments(parser)
     outputs.add_arguments(parser, "accuracy against bytes sent")
 

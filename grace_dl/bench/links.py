@@ -35,13 +35,19 @@ def link(text: str) -> str:
 def _gigabits(text: str) -> float:
     match = _RATE.fullmatch(text.strip().lower())
     if not match or not float(match[1]) or re.search("B(/s|ps)", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is no link. Write {LOOPBACK}, or a rate in bits: 1Gb/s, 100Mb/s")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a link. Write {LOOPBACK}, or a rate in bits: 1Gb/s, 100Mb/s")
     return float(match[1]) / (1000 if match[2] == "m" else 1)
 
 
 def add_arguments(parser: argparse.ArgumentParser, default: list[str] | None) -> None:
     names = " ".join(name.replace(" ", "") for name in default) if default else "each suite's own"
-    parser.add_argument("--links", nargs="+", type=link, metavar="LINK", help=f"a rate needs root (default: {names})")
+    parser.add_argument(
+        "--links",
+        nargs="+",
+        type=link,
+        metavar="LINK",
+        help=f"the links to measure on: loopback, or a rate such as 100Mb/s, which needs root (default: {names})",
+    )
 
 
 def launcher() -> str | None:

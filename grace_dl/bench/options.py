@@ -14,11 +14,19 @@ LEADING_METHODS = ["topk:0.01", "efsignsgd", "powersgd:4"]
 
 def add_methods(parser: argparse.ArgumentParser, default: list[str], words: str | None = None) -> None:
     words = words or " ".join(default)
-    parser.add_argument("methods", nargs="*", metavar="SPEC", default=default, help=f"default: {words}")
+    parser.add_argument(
+        "methods",
+        nargs="*",
+        metavar="SPEC",
+        default=default,
+        help=f"the compression specs to measure (default: {words})",
+    )
 
 
 def add_steps(parser: argparse.ArgumentParser, default: int) -> None:
-    parser.add_argument("--steps", type=positive, default=default, help=f"timed steps of each (default: {default})")
+    parser.add_argument(
+        "--steps", type=positive, default=default, help=f"timed steps for each spec (default: {default})"
+    )
 
 
 def check(args: argparse.Namespace, needs: tuple[str, ...] = ("torch",)) -> None:

@@ -28,10 +28,23 @@ _POINTS_BELOW_DENSE = 0.5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     comparison.add_arguments(parser)
     parser.add_argument(
-        "--workloads", nargs="+", choices=list(_MEASURES), default=list(_MEASURES), help="default: both"
+        "--workloads",
+        nargs="+",
+        choices=list(_MEASURES),
+        default=list(_MEASURES),
+        help="the models to train (default: both)",
     )
-    parser.add_argument("--ranks", nargs="+", type=positive, default=[2], metavar="N", help="default: 2")
-    parser.add_argument("--images", default=fashion_mnist.DEBIAN_FOLDER, metavar="FOLDER", help="Fashion-MNIST's files")
+    parser.add_argument(
+        "--ranks",
+        nargs="+",
+        type=positive,
+        default=[2],
+        metavar="N",
+        help="the numbers of ranks to train on (default: 2)",
+    )
+    parser.add_argument(
+        "--images", default=fashion_mnist.DEBIAN_FOLDER, metavar="FOLDER", help="where Fashion-MNIST's IDX files are"
+    )
     outputs.add_arguments(parser, "loss against bytes sent")
 
 
@@ -101,7 +114,9 @@ def run(args: argparse.Namespace) -> int:
                 rows += found
                 outputs.save(args, {"quality": rows})
     if not rows:
-        raise GraceError(f"{args.out} lacks dense's runs for these options. Pass --resume in place of --no-training.")
+        raise GraceError(
+            f"{args.out} lacks the uncompressed runs for these options. Pass --resume in place of --no-training."
+        )
     if args.plot:
         plots.quality(rows, args.plot)
     return 0

@@ -18,10 +18,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, _METHODS)
     rivals.add_arguments(parser)
     links.add_arguments(parser, _LINKS)
-    parser.add_argument("--target", type=float, default=80, metavar="PERCENT", help="of test accuracy (default: 80)")
-    parser.add_argument("--steps", type=positive, default=300, help="after which one gives up (default: 300)")
-    parser.add_argument("--seed", type=int, default=0, help="of the weights and the images' order (default: 0)")
-    parser.add_argument("--test-images", type=positive, default=4000, metavar="N", help="default: the first 4000")
+    parser.add_argument(
+        "--target", type=float, default=80, metavar="PERCENT", help="the test accuracy to reach (default: 80)"
+    )
+    parser.add_argument(
+        "--steps", type=positive, default=300, help="the steps after which a run gives up (default: 300)"
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, help="the seed of the weights and the images' order (default: 0)"
+    )
+    parser.add_argument(
+        "--test-images",
+        type=positive,
+        default=4000,
+        metavar="N",
+        help="test images to evaluate on (default: the first 4000)",
+    )
     fashion_mnist.add_arguments(parser)
     outputs.add_arguments(parser, "accuracy against time")
 

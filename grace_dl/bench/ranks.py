@@ -56,8 +56,8 @@ def _check_modelled(spec: str) -> None:
     codec = CODECS.get(name)
     if not codec or codec.varying or common or route not in (default_communicator(codec), "alltoall"):
         raise SettingsError(
-            f"The model does not cover {spec!r}. Name a method whose payloads have a fixed size, with its own settings "
-            "only, on its default communicator or on alltoall."
+            f"The cost model does not cover {spec!r}. Name a method whose payloads have a fixed size, with its own "
+            "settings only, on its default communicator or on alltoall."
         )
 
 

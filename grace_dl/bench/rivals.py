@@ -28,7 +28,12 @@ _ON_HOROVOD = {"nothing": NOTHING, "dense": HOROVOD, "fp16": HOROVOD_FP16}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--against", nargs="*", choices=list(_ON_DDP), help="the upstream's own ways (default: all)")
+    parser.add_argument(
+        "--against",
+        nargs="*",
+        choices=list(_ON_DDP),
+        help="PyTorch's or Horovod's own compression to compare with (default: all)",
+    )
 
 
 def asked(args: argparse.Namespace) -> list[str]:

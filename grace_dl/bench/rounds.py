@@ -18,5 +18,5 @@ def sends_updates(name: str) -> bool:
 def steps_a_round(name: str) -> int:
     every = _every(name) or 1
     if isinstance(every, str):
-        raise SettingsError(f"{name} has no fixed round to time. Give every as a number.")
+        raise SettingsError(f"{name} has no fixed interval between exchanges to time. Give every as a number.")
     return every

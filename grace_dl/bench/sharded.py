@@ -38,5 +38,7 @@ def run(args: argparse.Namespace) -> int:
         figures += rows
         outputs.save(args, {"sharded": figures})
     if not all(row["same_weights"] for row in figures):
-        raise GraceError("The replicas' weights ended unequal or not finite: no valid time.")
+        raise GraceError(
+            "The replicas' weights ended unequal or not finite, so the timing is not valid. Try another spec."
+        )
     return 0

@@ -17,9 +17,15 @@ _TIMES = ["method", "ms", "floor, ms", "times the floor"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_methods(parser, [], "all for local work, four for the exchange")
-    parser.add_argument("--only", choices=["local", "exchange"], help="the local work, or the exchange through Horovod")
+    parser.add_argument(
+        "--only",
+        choices=["local", "exchange"],
+        help="time only compression and decompression (local), or only the exchange through Horovod",
+    )
     options.add_steps(parser, 15)
-    parser.add_argument("--threads", type=positive, default=1, help="for the local work and its floor")
+    parser.add_argument(
+        "--threads", type=positive, default=1, help="threads for compression and for its baseline (default: 1)"
+    )
     outputs.add_arguments(parser)
 
 

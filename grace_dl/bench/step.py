@@ -23,13 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
         choices=["gradients", "updates"],
-        help="the specs without `every`, or those with it, whose default links are 100Mb/s and 20Mb/s",
+        help="measure only the specs without `every`, or those with it, whose default links are 100Mb/s and 20Mb/s",
     )
     rivals.add_arguments(parser)
     links.add_arguments(parser, _LINKS)
-    parser.add_argument("--models", nargs="+", choices=_MODELS, default=_MODELS, help="default: both")
+    parser.add_argument(
+        "--models", nargs="+", choices=_MODELS, default=_MODELS, help="the models to time (default: both)"
+    )
     options.add_steps(parser, 40)
-    parser.add_argument("--seconds", type=positive, default=6, help="a slow one takes fewer, to fit this (default: 6)")
+    parser.add_argument(
+        "--seconds",
+        type=positive,
+        default=6,
+        help="seconds for each spec: a slow one takes fewer steps to fit them (default: 6)",
+    )
     outputs.add_arguments(parser, "the step times")
 
 
@@ -94,5 +101,8 @@ def run(args: argparse.Namespace) -> int:
     drifted = {row["method"] for rows in figures.values() for row in rows if not row["same_weights"]}
     drifted -= set(rivals.SILENT)
     if drifted:
-        raise GraceError(f"With {', '.join(sorted(drifted))} the weights ended unequal or not finite: no valid time.")
+        raise GraceError(
+            f"With {', '.join(sorted(drifted))} the weights ended unequal or not finite, so the timing is not valid. "
+            "Try another spec."
+        )
     return 0

@@ -36,7 +36,9 @@ def _measure(methods: list[str], steps: int) -> outputs.Rows:
 def run(args: argparse.Namespace) -> int:
     options.check(args)
     if len(os.sched_getaffinity(0)) < 2:
-        raise GraceError("Two threads need two cores, and this process may use only one.")
+        raise GraceError(
+            "Two threads need two cores, and this process may use only one. Allow it two, or run on another machine."
+        )
     rows = _measure(args.methods, args.steps)
     cells = [
         [row["method"], *(f"{row[key]['ms']:.1f}" for key in ("one", "two"))]

@@ -30,10 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="CONTENDER",
-        help=f"train these on each link, on the first seed, such as {EVERY_TENTH}{OVERLAP}; `loopback` is dense there. "
-        "The others are given as their steps in `grace-dl bench quality` times their measured step",
+        help=f"train these on each link, on the first seed, such as {EVERY_TENTH}{OVERLAP}; `loopback` stands for "
+        "uncompressed training on loopback. The others' times are estimated as their steps in `grace-dl "
+        "bench quality` times their measured step",
     )
-    parser.add_argument("--timed-steps", type=positive, default=150, metavar="N", help="of each (default: 150)")
+    parser.add_argument(
+        "--timed-steps", type=positive, default=150, metavar="N", help="timed steps for each contender (default: 150)"
+    )
     outputs.add_arguments(parser, "loss against time")
 
 
@@ -123,7 +126,9 @@ def _finished_runs(args: argparse.Namespace) -> dict[str, Rows]:
         name: [run for run in search.at_best_rate(name) if run["seed"] in seeds] for name in comparison.contenders(args)
     }
     for name in (name for name, own in runs.items() if not own):
-        raise GraceError(f"{args.out} lacks the runs of {name}. Leave it out, or pass --resume for --no-training.")
+        raise GraceError(
+            f"{args.out} lacks the runs of {name}. Leave it out, or pass --resume in place of --no-training."
+        )
     return runs
 
 

@@ -53,6 +53,7 @@ def warn_if_misplaced(owner: Any, attribute: str, settings: Collection[str]) -> 
         cure = f"{KEY_OF_ARGUMENT.get(meant, meant)!r} belongs to {homes}."
     own = ", ".join(settings) or "none"
     warnings.warn(
-        f"{type(owner).__name__} has no setting {attribute!r}, so this changes nothing. {cure} Its own: {own}.",
+        f"{type(owner).__name__} has no setting {attribute!r}, so this changes nothing. {cure} Its settings are: "
+        f"{own}.",
         stacklevel=3,
     )

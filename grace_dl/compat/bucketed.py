@@ -118,7 +118,10 @@ class Bucketed(Communicator):
         if not (group and group.step) and self._overrides(*_PAYLOAD_CALLS):
             if self.warmup_steps or self._method_layers or Selector.read(self.skip) != Selector():
                 unused = "layers, skip and warmup_steps are not used"
-                session.warn_once(f"{type(self).__name__} sends the payloads itself, so {unused}.")
+                session.warn_once(
+                    f"{type(self).__name__} sends the payloads itself, so {unused}. To use them, do not override "
+                    "async_send, wait_receive or send_receive."
+                )
             return super().send_step(tensor, name)
         return session.send(group, tensor, name, self._read_settings, in_place=True), None
 
@@ -135,7 +138,10 @@ class Bucketed(Communicator):
 
     def send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
         if self.route == "alltoall":
-            raise SettingsError("alltoall compresses slices, so it has no payload to send. Subclass Allgather instead.")
+            raise SettingsError(
+                "alltoall compresses slices of a tensor, so it has no payload to send through send_receive. Subclass "
+                "Allgather instead."
+            )
         session, like, results = self._grace_session, tensors[0] if tensors else None, []
         compressed = Compressed(tensors, ctx, session.ledger.shapes.get(name), like)
         rounds = transfer(self._read_store(), [compressed], [True], lambda _, result: results.append(result))

@@ -44,7 +44,10 @@ class KeptTensors(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, tensor: Tensor) -> None:
         if not self._framework.is_tensor(tensor):
-            raise GraceError(f"A built-in part's state holds tensors, not {type(tensor).__name__}. Use another dict.")
+            raise GraceError(
+                f"The state of a built-in compressor or memory holds tensors, not {type(tensor).__name__}. Keep other "
+                "values in a dict of your own."
+            )
         self._arrays[name] = as_float32(self._framework.to_array(tensor))
 
     def __delitem__(self, name: str) -> None:
@@ -139,7 +142,9 @@ class Builtin(Part):
         framework, ledger = self.framework, self._ledger
         array = framework.to_array(tensor) if device is HOST else framework.locate(tensor)
         if array.dtype not in FLOATS:
-            raise GraceError(f"{type(self).__name__} takes floats, but {name!r} holds {name_of(array.dtype)}.")
+            raise GraceError(
+                f"{type(self).__name__} takes floats, but {name!r} holds {name_of(array.dtype)}. Convert it first."
+            )
         spec = Spec(name, array.shape, array.dtype, ledger.numbers.setdefault(name, len(ledger.numbers)), device)
         state = {
             kind: {name: framework.working_copy(kept[name], device)} if name in kept else {}

@@ -121,8 +121,8 @@ class Communicator:
         name = None if is_kept else first_unsent(old, getattr(new, "residuals", None) or ())
         if name is not None:
             warnings.warn(
-                f"The memory that was replaced holds gradient that has not been sent, such as that of {name!r}, "
-                "which is dropped. To apply it, take one step with skip='*' first.",
+                "The memory that was replaced holds gradient that has not been sent (its residuals), such as that of "
+                f"{name!r}, which is dropped. To apply it, take one step with skip='*' before you replace the memory.",
                 stacklevel=3,
             )
 
@@ -389,7 +389,7 @@ class Communicator:
         source = inputs.locate(self.framework, tensor, name)
         store, ledger = self._begin(), self._grace_session.ledger
         if place_of(source) is not None:
-            warn_of_copies("A communicator with methods of your own is served from the CPU")
+            warn_of_copies("A communicator with methods of your own runs on the CPU")
             source = self.framework.to_array(tensor)
         self._check_world_size(store)
         if getattr(store.method.feedback, "gradient_clipping", False):

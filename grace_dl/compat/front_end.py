@@ -152,9 +152,11 @@ class FrontEnd:
         choice = read_params(spec)
         route, settings = choice.communicator
         if route == AUTO:
-            raise SettingsError("auto chooses the main method only. Name a method.")
+            raise SettingsError("auto chooses the main method only. Name a method for this layer, such as 'topk:0.01'.")
         for key in [each for each in settings if each != "communicator"]:
-            raise SettingsError(f"{key} is a setting of the whole object. Give it beside the main method.")
+            raise SettingsError(
+                f"{key} is a setting of the whole object, so one layer cannot have its own. Move it to the main spec."
+            )
         return (*self._parts_of(choice), "allreduce" if route == OFF else route)
 
     def _module(self, path: str) -> Any:

@@ -50,7 +50,7 @@ class Off(Allreduce):
         name = checkpoint.first_with_unsent_gradient(loaded)
         if name is not None:
             warnings.warn(
-                f"Compression is off, so the gradient that the saved run had not sent yet, such as that of "
-                f"{name!r}, is dropped. To apply it, resume with its spec.",
+                f"Compression is off, so the gradient that the saved run had not sent yet, such as that of {name!r}, "
+                "is dropped. To apply it, resume with the spec of the saved run.",
                 stacklevel=2,
             )

@@ -27,7 +27,8 @@ def _check_part(role: str, part: Any, methods: Iterable[str], framework: Framewo
     if isinstance(other, Framework) and other.name != framework.name:
         raise SettingsError(
             f"The {role} {type(part).__name__} is for {other.name}, but the communicator is for {framework.name}. "
-            "Import all three parts from the same front end."
+            "Import the compressor, memory and communicator from the same front end, such as "
+            f"grace_dl.{framework.name}."
         )
 
 

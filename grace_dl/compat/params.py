@@ -111,7 +111,9 @@ def _pairs_of_dict_text(text: str) -> list[tuple[Any, Any]]:
         try:
             return list(ast.literal_eval(text).items())
         except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
-            raise SettingsError(f"Cannot read {text!r} as JSON ({error}). Mend it, or else: {_FORM}") from None
+            raise SettingsError(
+                f"Cannot read {text!r} as JSON ({error}). Correct it, or use a plain spec. {_FORM}"
+            ) from None
 
 
 def _parts_of(spec: str) -> list[str]:
@@ -179,8 +181,8 @@ def _read_string(spec: str) -> dict[str, Any]:
 def _refuse_updates_of_auto(given: Mapping[str, Any]) -> None:
     if "every" in given and read_setting("every", given["every"]):
         raise SettingsError(
-            "every cannot be combined with the method auto, which chooses among methods for gradients. Name a method, "
-            "as in topk:0.01,bits=2,every=auto."
+            "The setting every cannot be combined with the method auto, which chooses among methods for gradients. "
+            "Name a method, as in topk:0.01,bits=2,every=auto."
         )
 
 
@@ -188,7 +190,10 @@ def _update_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Empty where gradients are exchanged."""
     found = {key: settings[key] for key in UPDATE_KEYS if settings.get(key)}
     if found and "every" not in found:
-        raise SettingsError(f"{next(iter(found))} belongs to an exchange of updates. Add every, as in every=1.")
+        raise SettingsError(
+            f"{next(iter(found))} belongs to an exchange of updates, which the setting every turns on. Add every, as "
+            "in every=1."
+        )
     return found
 
 
@@ -219,7 +224,10 @@ def read_params(params: Mapping[str, Any] | str | None) -> Choice:
     if name == OFF:
         return Choice(("none", {}), ("none", {}), (OFF, common))
     if "compressor" not in given and settings.keys() - {*_OF_OBJECT}:
-        _warn_once("compressor", "The dict has no key 'compressor', so nothing is compressed. Add it.")
+        _warn_once(
+            "compressor",
+            "The dict has no key 'compressor', so nothing is compressed. Add it, as in 'compressor': 'topk'.",
+        )
     if "among" in given and name != AUTO:
         _warn_once("among", f"among is a setting of {AUTO}, so {name} does not use it. Leave the key out.")
     of_updates = _update_settings(settings)
@@ -237,8 +245,8 @@ def read_params(params: Mapping[str, Any] | str | None) -> Choice:
     if "memory" not in given and entry.memory != "none" and not of_updates:
         _warn_once(
             name,
-            f"{name} loses accuracy without a memory. Add 'memory': {entry.memory!r}, "
-            "or 'memory': 'none' if you mean to do without.",
+            f"{name} loses accuracy without a memory (error feedback). Add 'memory': {entry.memory!r}, or 'memory': "
+            "'none' if you mean to do without.",
         )
 
     # A key that the compressor and its memory both have, such as lr, goes to both.

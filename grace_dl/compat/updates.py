@@ -22,8 +22,8 @@ from grace_dl.updates.rule import Schedule, require_suited
 from grace_dl.updates.schemes import UpdateScheme, builtin_scheme
 
 _WHERE_IT_WORKS = (
-    "every exchanges an optimizer's updates, so it works only through grace_dl.dist.enable(model, spec, optimizer), or "
-    "through the DistributedOptimizer of Horovod 0.28.1 or BytePS for PyTorch and Keras 3"
+    "The setting every exchanges an optimizer's updates, so it works only through grace_dl.dist.enable(model, spec, "
+    "optimizer), or through the DistributedOptimizer of Horovod 0.28.1 or BytePS for PyTorch and Keras 3"
 )
 
 
@@ -73,7 +73,7 @@ class Updates(Bucketed):
         **settings: Any,
     ) -> None:
         if not self.framework.exchanges_updates:
-            raise SettingsError(f"{_WHERE_IT_WORKS}, and not on {self.framework.name}. Leave it out.")
+            raise SettingsError(f"{_WHERE_IT_WORKS}, and not on {self.framework.name}. Leave every out of the spec.")
         for name, value in Schedule(every, outer_lr, outer_momentum, overlap).settings().items():
             setattr(self, name, value)
         self.compressor, self.memory = compressor, memory
@@ -136,8 +136,8 @@ class Updates(Bucketed):
 
     def _refuse_gradients(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SettingsError(
-            f"{_WHERE_IT_WORKS}. This call exchanges gradients, so leave every out. If it came from such an optimizer, "
-            "the upstream has older patches: run `grace-dl build` again."
+            f"{_WHERE_IT_WORKS}. This call exchanges gradients, so leave every out. If it came from such an "
+            "optimizer, Horovod or BytePS was built with older patches: run `grace-dl build` again."
         )
 
     if not TYPE_CHECKING:
@@ -160,7 +160,9 @@ class Updates(Bucketed):
 
     def _schedule(self) -> Schedule:
         if self.every is None:
-            raise SettingsError("every cannot be taken off a grace object. Call settle(), and build a new one.")
+            raise SettingsError(
+                "The setting every cannot be taken off a grace object. Call settle(), and build a new one."
+            )
         return Schedule(self.every, self.outer_lr, self.outer_momentum, self.overlap)
 
     def _read_all(self) -> tuple[Policy, StateStore, Schedule]:

@@ -239,6 +239,6 @@ def _trade(messages: list[np.ndarray]) -> Generator[Round, Any, np.ndarray]:
 def users_scheme(route: str, calls_a_builtin_compressor: bool) -> UsersScheme:
     """They keep nothing, so equal methods may share one."""
     if route == "alltoall":
-        return UsersSlices("With alltoall, a compressor or memory with methods of your own is served from the CPU")
-    mixed = "A built-in compressor in a subclass or beside a memory with methods of your own is served from the CPU"
+        return UsersSlices("With alltoall, a compressor or memory with methods of your own runs on the CPU")
+    mixed = "A built-in compressor runs on the CPU if you subclass it or pair it with a memory of your own"
     return UsersScheme(mixed if calls_a_builtin_compressor else "")

@@ -12,8 +12,14 @@ _METHODS = ["none", "topk:0.01,bits=2,every=1", "topk:0.03,bits=2,every=10", "po
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("methods", nargs="*", default=_METHODS, metavar="SPEC", help=f"default: {' '.join(_METHODS)}")
-    parser.add_argument("--epochs", type=positive, default=15)
+    parser.add_argument(
+        "methods",
+        nargs="*",
+        default=_METHODS,
+        metavar="SPEC",
+        help=f"the compression specs to train with (default: {' '.join(_METHODS)})",
+    )
+    parser.add_argument("--epochs", type=positive, default=15, help="epochs to train with each spec (default: 15)")
 
 
 def run(args: argparse.Namespace) -> int:

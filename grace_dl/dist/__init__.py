@@ -81,8 +81,8 @@ def _warn_if_nothing_averages(model: nn.Module, group: Any) -> None:
     is_wrapped = any(isinstance(each, DistributedDataParallel) for each in model.modules())
     if not is_wrapped and torch.distributed.is_initialized() and torch.distributed.get_world_size(group) > 1:
         warnings.warn(
-            "GRACE_DL names no method and the model is a plain module, so nothing is exchanged and the ranks train "
-            "apart. Wrap the model in DistributedDataParallel, or set GRACE_DL=none,every=1.",
+            "GRACE_DL names no method and the model is a plain module, so nothing is exchanged and each rank trains a "
+            "model of its own. Wrap the model in DistributedDataParallel, or set GRACE_DL=none,every=1.",
             stacklevel=3,
         )
 
@@ -125,8 +125,8 @@ def enable(model: nn.Module, spec: Any = None, optimizer: Any = None, group: Any
         own_group = getattr(uncompiled(model), "process_group", None)
         if own_group is None or group not in (None, own_group):
             raise SettingsError(
-                "Gradients are exchanged by DistributedDataParallel, on its own process group, or by fully_shard. Wrap "
-                "the model in DDP and leave group out, or add every=1 to exchange updates."
+                "enable() can compress gradients only under DistributedDataParallel, on its own process group, or "
+                "under fully_shard. Wrap the model in DDP and leave group out, or add every=1 to exchange updates."
             )
         attach(model, grace)
     return grace

@@ -26,7 +26,9 @@ class Unit:
 
     def __init__(self, module: Any, names: Mapping[int, str]) -> None:
         if not hasattr(module, "set_custom_reduce_scatter"):
-            raise SettingsError(f"Compressing fully_shard needs torch 2.9 or later, and this is {torch.__version__}.")
+            raise SettingsError(
+                f"Compressing fully_shard needs torch 2.9 or later, and this is {torch.__version__}. Upgrade torch."
+            )
         self.module, self._group = module, module._get_fsdp_state()._fsdp_param_group
         self.names = [names[id(each.sharded_param)] for each in self._group.fsdp_params] if self._group else []
 

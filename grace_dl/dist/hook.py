@@ -121,7 +121,10 @@ class Hook:
 
     def _gradient(self, parameter: torch.Tensor, flat: torch.Tensor) -> _Gradient:
         if id(parameter) not in self._names:
-            raise GraceError("DDP exchanges a parameter that its module no longer has. Wrap the module anew.")
+            raise GraceError(
+                "DDP exchanges a parameter that its module no longer has. After replacing parameters, wrap the module "
+                "in DistributedDataParallel again."
+            )
         return _Gradient(self._names[id(parameter)], parameter, _laid_out_like(parameter, flat))
 
     def _sends_early(self) -> bool:

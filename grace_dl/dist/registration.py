@@ -63,7 +63,7 @@ def is_served_by(model: Any, grace: Any) -> bool:
 def attach(model: Any, grace: Any) -> Any:
     if getattr(grace, "exchanges_updates", False):
         raise SettingsError(
-            "every needs the optimizer, which register_hook lacks. Call enable(model, spec, optimizer)."
+            "The setting every needs the optimizer, which register_hook lacks. Call enable(model, spec, optimizer)."
         )
     model = uncompiled(model)
     if not isinstance(model, DistributedDataParallel):
@@ -75,14 +75,17 @@ def attach(model: Any, grace: Any) -> Any:
     if isinstance(grace, type) or not (hasattr(grace, "step") or hasattr(grace, "send_step")):
         raise SettingsError(f"register_hook takes a grace object, or a string such as 'topk:0.01', not {grace!r}.")
     if any(other is grace and served.module is not model.module for served, other in _served.items()):
-        raise SettingsError("This grace object serves another model already. Give each model its own.")
+        raise SettingsError("This grace object is used by another model already. Give each model its own.")
     refuse_unserved_modes(model, "register_hook")
     end_updates_of(model)
     hook = Hook(model, grace)
     try:
         model.register_comm_hook(hook, _run)
     except RuntimeError as failure:
-        raise SettingsError(f"DDP takes one hook a model, and refused this one: {failure}") from failure
+        raise SettingsError(
+            "DDP takes one hook for each model, and refused this one. Turn compression on only once, and register no "
+            f"other communication hook. DDP says: {failure}"
+        ) from failure
     finally:
         # Only the Python reducer reads this list, but copies and pickles of the model would include it.
         if hasattr(model, "_comm_hooks"):

@@ -56,7 +56,10 @@ def attach_sharded(model: nn.Module, grace: Any, optimizer: Any, group: Any) -> 
     else:
         _require_replicas(group, shards)
         if any(unit.has_users_hook for unit in units):
-            raise SettingsError("The model has a hook from set_all_reduce_hook, and takes only one. Leave yours out.")
+            raise SettingsError(
+                "The model has a hook from set_all_reduce_hook, and takes only one. Compression needs that hook, so "
+                "remove yours."
+            )
     if isinstance(grace, Updates):
         attach_updates(model, grace, optimizer, group, partial(_reshard, modules))
         _remove_hooks(units)
@@ -106,21 +109,25 @@ def _shard_group(named: list[tuple[str, Any]]) -> Any:
     for name, parameter in named:
         if parameter.device_mesh.ndim != 1:
             raise SettingsError(
-                f"{name!r} lies on a mesh of {parameter.device_mesh.ndim} dimensions, on which torch averages the "
-                f"replicas densely before any hook runs. Shard on one dimension, and name the replicas: {_HYBRID}."
+                f"{name!r} is on a mesh of {parameter.device_mesh.ndim} dimensions, on which torch averages the "
+                "replicas uncompressed before any hook runs. Shard on one dimension, and name the replicas: "
+                f"{_HYBRID}."
             )
         if parameter.device_mesh != mesh or not parameter.placements[0].is_shard():
             raise SettingsError(f"{name!r} is not sharded on the mesh of {named[0][0]!r}. Give all layers one mesh.")
         if parameter.is_meta:
-            raise SettingsError(f"{name!r} lies on the meta device. Call enable() after the weights have been made.")
+            raise SettingsError(
+                f"{name!r} is on the meta device. Call enable() after the weights have been materialized, as by "
+                "to_empty()."
+            )
     return mesh.get_group()
 
 
 def _require_plain_sharding(grace: Communicator, named: list[tuple[str, Any]], shards: Any) -> None:
     if grace.exchanges_updates:
         raise SettingsError(
-            "every needs replicas, which train apart between two rounds, but the ranks of one sharded model cannot. "
-            f"Leave every out, or name the replicas: {_HYBRID}."
+            "The setting every needs replicas, which train independently between exchanges, but these ranks hold the "
+            f"shards of one model. Leave every out, or name the replicas: {_HYBRID}."
         )
     for name, parameter in named:
         if parameter.placements[0].dim != 0:
@@ -143,5 +150,5 @@ def _require_replicas(group: Any, shards: Any) -> None:
     dist.all_gather_object(held, (shards.rank(), shards.size()), group)
     if len(set(held)) > 1:
         raise SettingsError(
-            f"The ranks of group hold different shards of the model, so they are no replicas. Write {_HYBRID}."
+            f"The ranks of group hold different shards of the model, so they are not replicas. Write {_HYBRID}."
         )

@@ -76,7 +76,7 @@ def layout_in(snapshot: Any) -> Layout:
     found = snapshot.get("format") if isinstance(snapshot, dict) else None
     if found != FORMAT:
         cure = "Upgrade grace_dl" if type(found) is int else "Load another checkpoint"
-        raise CheckpointError(f"This is no saved grace state of format {FORMAT}. {cure}.")
+        raise CheckpointError(f"This is not a saved grace state of format {FORMAT}. {cure}.")
     return Layout(*snapshot["layout"])
 
 
@@ -101,7 +101,7 @@ def restore(grace: Communicator, snapshots: Sequence[Snapshot]) -> None:
     else:
         warnings.warn(
             f"The checkpoint has the grace state of only {len(snapshots)} of its {saved.replicas} ranks, so what the "
-            "others had not sent is lost. Save on all ranks, and bring their files into one folder.",
+            "others had not sent (their residuals) is lost. Save on all ranks, and bring their files into one folder.",
             stacklevel=2,
         )
         grace.load_state_dict(snapshots[0]["grace"])

@@ -33,7 +33,9 @@ def attach_updates(
 ) -> None:
     optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [] if optimizer is None else [optimizer]
     if not (optimizers and isinstance(model, nn.Module)):
-        raise SettingsError("every exchanges an optimizer's updates of a module. Call enable(model, spec, optimizer).")
+        raise SettingsError(
+            "The setting every needs both the module and its optimizer. Call enable(model, spec, optimizer)."
+        )
     if not dist.is_initialized():
         raise SettingsError("torch.distributed has not been started. Call init_process_group() before enable().")
     model = uncompiled(model)
@@ -41,7 +43,10 @@ def attach_updates(
     for ddp in wrappers:
         refuse_unserved_modes(ddp, "every")
         if getattr(ddp, "_delay_all_reduce_params", None):
-            raise SettingsError("every cannot be combined with delay_all_reduce_named_params, which always averages.")
+            raise SettingsError(
+                "The setting every cannot be combined with delay_all_reduce_named_params, which always averages "
+                "gradients. Leave one of them out."
+            )
     module = model.module if isinstance(model, DistributedDataParallel) else model
     followed = TorchModel(grace.framework, optimizers, module=module, reshard=reshard)
     group = group or (wrappers[0].process_group if wrappers else dist.group.WORLD)
@@ -59,6 +64,6 @@ def attach_updates(
 def _refuse_join(wrappers: list[Any]) -> None:
     if any(ddp._join_config.enable for ddp in wrappers):
         raise SettingsError(
-            "every cannot be combined with DDP's join(), under which a rank that has run out of inputs takes no part "
-            "in rounds. Give all ranks the same number of steps."
+            "The setting every cannot be combined with DDP's join(), under which a rank that has run out of inputs no "
+            "longer exchanges updates. Give all ranks the same number of steps."
         )

@@ -15,7 +15,10 @@ from grace_dl.methods.job import Spec
 from grace_dl.methods.rounds import Gather, GatherVarying
 
 _MOST_DIFFERENCES = 5
-_DAMAGED = "A rank's message cannot be read: it was damaged on the way, or that rank makes other calls than this one."
+_DAMAGED = (
+    "A rank's message cannot be read: it was damaged on the way, or that rank makes other calls than this one. Check "
+    "that all ranks make the same calls in the same order, and restart the job."
+)
 
 
 def digest_of(value: Any) -> bytes:

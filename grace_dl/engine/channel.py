@@ -111,7 +111,7 @@ class Channel:
     def start(self, what: str, steps: Steps) -> Task:
         if self.transport.line in _given_up:
             raise TransportError(
-                f"This rank has stopped waiting for the others before, so their exchanges no longer line up "
+                "This rank gave up waiting for the others in an earlier step, so their exchanges no longer line up "
                 f"({_given_up[self.transport.line]}). Restart the job."
             )
         return Task(self, what, steps)
@@ -187,7 +187,10 @@ class Channel:
             return (yield from self._broadcast(name, words, [len(words)] * transport.size))
         (joined,) = yield [self._carrier(words).gather(f"{name}.gather", self._counted(words))]
         if len(joined) != len(words) * transport.size:
-            raise TransportError(f"The ranks sent messages of different lengths in {name}.")
+            raise TransportError(
+                f"The ranks sent messages of different lengths in {name}. Check that all ranks have the same settings "
+                "and make the same calls, and restart the job."
+            )
         return split(joined, [len(words)] * transport.size)
 
     def _gather_varying(self, name: str, pieces: Sequence[Array], route: str) -> Steps:
@@ -199,8 +202,8 @@ class Channel:
         total = sum(map(len, pieces))
         if total >= _MOST_WORDS:
             raise GraceError(
-                f"A message of {total} words is above the limit of {_MOST_WORDS - 1}. Split the largest tensor, or "
-                "lower `bucket_mb`."
+                f"A message of {total} words (of 4 bytes) is above the limit of {_MOST_WORDS - 1}. Split the largest "
+                "tensor, or lower `bucket_mb`."
             )
         if transport.ragged and not broadcasts:
             framed = self._counted(join([np.array([total], np.int32), *pieces]))
@@ -231,7 +234,10 @@ def _unframe(joined: Array, count: int) -> list[Array]:
         messages.append(joined[1:end])
         joined = joined[end:]
     if len(joined) or len(messages) != count:
-        raise TransportError("The gathered messages' lengths do not add up: one was damaged on the way.")
+        raise TransportError(
+            "The gathered messages' lengths do not add up: one was damaged on the way. Check the network, and restart "
+            "the job."
+        )
     return messages
 
 

@@ -71,7 +71,8 @@ class ElasticMemory:
         else:
             if _steps(live.own["tensors"]) and not has_just_joined:
                 warnings.warn(
-                    f"Rank {transport.rank} has no grace state of rank 0's step, so its memory starts from zero.",
+                    f"Rank {transport.rank} has no grace state of rank 0's step, so its memory starts from zero: its "
+                    "residuals for error feedback are lost, and training goes on.",
                     stacklevel=2,
                 )
             own, loaded = {**live.own, "state": shared, "parts": {}}, None

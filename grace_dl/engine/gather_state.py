@@ -58,7 +58,9 @@ def tree_from_words(words: np.ndarray) -> Tree:
     try:
         return json.loads(arrays[-1].tobytes(), object_hook=restored)
     except (ValueError, LookupError, TypeError, RecursionError) as damage:
-        raise CheckpointError("The grace state is damaged: its outline cannot be read.") from damage
+        raise CheckpointError(
+            "The grace state is damaged: its header cannot be read. Save it again, or load another checkpoint."
+        ) from damage
 
 
 def gather_trees(channel: Channel, name: str, make_tree: Callable[[], Tree], what: str, timeout: float) -> list[Tree]:

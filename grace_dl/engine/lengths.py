@@ -18,5 +18,8 @@ def announced(gathered: Iterable[np.ndarray]) -> list[int]:
     """Each rank's length."""
     pairs = [words.copy().view(np.int64).tolist() for words in gathered]
     if any(length < 0 or length != ~complement for length, complement in pairs):
-        raise TransportError("A rank's announced length makes no sense: it was damaged on the way.")
+        raise TransportError(
+            "A rank's announced length of its message is invalid: it was damaged on the way. Check the network, and "
+            "restart the job."
+        )
     return [length for length, _ in pairs]

@@ -59,7 +59,10 @@ def _pattern(text: str) -> _Pattern:
     try:
         return _Pattern(re.compile(text).pattern, 0, text)
     except (re.error, OverflowError, RecursionError) as error:
-        raise SettingsError(f"skip={text!r} is not a valid regular expression: {error}.") from None
+        raise SettingsError(
+            f"skip={text!r} is not a valid regular expression: {error}. Correct it, or write a part of the name or a "
+            "glob, such as bias or *.bn?.*."
+        ) from None
 
 
 def _size(rule: Any) -> int:
@@ -123,7 +126,9 @@ class Selector:
         try:
             rules = set(_rules(value))
         except RecursionError:
-            raise SettingsError("skip holds lists within lists without end. Give one list.") from None
+            raise SettingsError(
+                "skip holds lists within lists that are nested too deeply, or contain themselves. Give one list."
+            ) from None
         sizes = [rule for rule in rules if isinstance(rule, int)]
         return cls(max(sizes, default=0), tuple(sorted(rule for rule in rules if isinstance(rule, _Pattern))))
 
@@ -145,7 +150,10 @@ class Selector:
         is_a_layer = self.below and any(str(self.below) in str(name).split(".") for name in shapes)
         if is_a_layer and all(np.prod(shape) >= self.below for shape in shapes.values()):
             size = setting.format(self.below)
-            yield f"{size} is a size, below which there are no tensors. Write a layer as {self.below}.*."
+            yield (
+                f"{size} is a size, and no tensor is smaller than that. To select the layer with this number, write "
+                f"{self.below}.*."
+            )
 
 
 _NOTHING = Selector()

@@ -88,7 +88,9 @@ class Session:
             return
         transport = upstream if isinstance(upstream, Transport) else self.framework.transport(upstream, **options)
         if transport.size > MOST_RANKS:
-            raise SettingsError(f"There are {transport.size} ranks, above the limit of {MOST_RANKS}.")
+            raise SettingsError(
+                f"There are {transport.size} ranks, above the limit of {MOST_RANKS}. Use a smaller process group."
+            )
         self._channel, self._binding = Channel(transport, self.devices, self.ledger), (upstream, options)
         self._prefix, self._unregistered_steps = "", 0
         for group in [*self.registered.values(), *self._unregistered.values()]:
@@ -280,8 +282,8 @@ class Session:
     def _require_intact(self) -> None:
         if self.damage:
             raise GraceError(
-                f"An earlier step failed halfway, so this object's memory cannot be trusted ({self.damage}). "
-                "Load a checkpoint into it, or build a new one."
+                "An earlier step failed halfway, so this grace object's error-feedback memory cannot be trusted "
+                f"({self.damage}). Load a checkpoint into it, or build a new one."
             )
 
     def _has_taken(self, name: str) -> bool:
@@ -293,8 +295,8 @@ class Session:
         for step, other in sent:
             if step.sums_in_place(other):
                 raise GraceError(
-                    f"{name!r} shares memory with {other!r}, which is being summed where it lies. Send a copy of "
-                    "one of them, made before either is sent."
+                    f"{name!r} shares memory with {other!r}, which an all-reduce is overwriting in place. Send a copy "
+                    "of one of them, made before either is sent."
                 )
         return bool(sent)
 

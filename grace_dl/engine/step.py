@@ -26,7 +26,10 @@ _SECONDS_TO_DRAIN = 2.0
 
 
 def sent_twice(name: str) -> GraceError:
-    return GraceError(f"{name!r} was sent again before its result had been received.")
+    return GraceError(
+        f"{name!r} was sent again before its result had been received. Finish one step before you start the next. If "
+        "that step was interrupted, build a new grace object."
+    )
 
 
 class Entry(NamedTuple):
@@ -139,7 +142,7 @@ class Step:
         if place != first_place and not self.group.is_scattered:
             self.group.is_scattered = True
             warn_of_copies(
-                f"{first!r} lies on {first_place or 'cpu'} and {name!r} on {place or 'cpu'}, and a model on several "
+                f"{first!r} is on {first_place or 'cpu'} and {name!r} on {place or 'cpu'}, and a model on several "
                 "devices is compressed on the CPU"
             )
         if device is HOST:
@@ -249,7 +252,7 @@ class Step:
             missing = [name for index, name in enumerate(self.plan.names) if index not in self._entries]
             raise GraceError(
                 f"A result was asked for before {len(missing)} registered tensors had been sent, such as "
-                f"{missing[0]!r}. Send every one in each step, zeros where it has no gradient."
+                f"{missing[0]!r}. Send every registered tensor in each step, as zeros if it has no gradient."
             )
 
     def start_the_rest(self) -> list[Task]:

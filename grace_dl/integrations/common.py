@@ -16,8 +16,8 @@ from grace_dl.torch.updates import allow_other_optimizers, follows
 
 def refuse(set_up: str) -> NoReturn:
     raise SettingsError(
-        f"grace_dl cannot compress under {set_up}. In a trainer it serves DistributedDataParallel, so launch with "
-        "that, or turn compression off. For fully_shard, call grace_dl.dist.enable in a loop of your own."
+        f"grace_dl cannot compress under {set_up}. In a trainer it supports only DistributedDataParallel, so launch "
+        "with that, or turn compression off. For fully_shard, call grace_dl.dist.enable in a loop of your own."
     )
 
 

@@ -51,13 +51,14 @@ class GraceCallback(Callback):
         if not is_served or isinstance(strategy, (DeepSpeedStrategy, XLAStrategy)):
             common.refuse(type(strategy).__name__)
         if self._module not in (None, pl_module):
-            raise SettingsError("This GraceCallback has served another module. Give each module its own.")
+            raise SettingsError("This GraceCallback was used with another module. Give each module its own.")
         self._is_on = trainer.world_size > 1
         for other in trainer.callbacks if self._is_on and self.grace.exchanges_updates else ():
             if {kind.__name__ for kind in type(other).__mro__} & _AVERAGING:
                 raise SettingsError(
-                    f"every cannot be combined with {type(other).__name__}, which would average each rank's own "
-                    "weights and leave the ranks with different models. Take a spec without every, or leave it out."
+                    f"The setting every cannot be combined with {type(other).__name__}, which would average each "
+                    "rank's own weights and leave the ranks with different models. Use a spec without every, or "
+                    "remove that callback."
                 )
         self.grace = self.grace if self._is_on else grace_for("off")
 

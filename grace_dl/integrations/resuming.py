@@ -52,8 +52,8 @@ def _read(file: Path) -> Snapshot:
         return dict(torch.load(file, weights_only=True))
     except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as damage:
         raise CheckpointError(
-            f"{file} cannot be read ({damage}). Resume from another checkpoint, or delete every rank's such file to "
-            "resume without what was unsent."
+            f"{file} cannot be read ({damage}). Resume from another checkpoint, or delete this file and those of the "
+            "other ranks to resume without the compression state."
         ) from damage
 
 
@@ -61,7 +61,11 @@ def resume(grace: Any, saved: Sequence[Snapshot]) -> None:
     """A trainer's checkpoint is whole without our part, so a part that does not belong is left out, with a warning."""
     obstacle = _obstacle(grace, saved[0]) if saved else ""
     if obstacle:
-        warnings.warn(f"The checkpoint's grace state is {obstacle}. So what it had not sent is dropped.", stacklevel=2)
+        warnings.warn(
+            f"The checkpoint's grace state is {obstacle}. It is not loaded, so what it had not sent is dropped, and "
+            "training resumes without it.",
+            stacklevel=2,
+        )
     else:
         snapshots.restore(grace, saved)
 

@@ -60,7 +60,7 @@ def check_memory(codec: Codec, memory: Feedback) -> None:
     else:
         return
     valid = " or ".join(map(repr, dict.fromkeys([codec.default_memory, "residual"])))
-    raise SettingsError(f"The {memory.name} memory cannot serve {codec.name}: {reason}. Use the memory {valid}.")
+    raise SettingsError(f"The {memory.name} memory cannot be used with {codec.name}: {reason}. Use the memory {valid}.")
 
 
 def check_communicator(codec: type[Codec], communicator: str) -> None:

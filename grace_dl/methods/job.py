@@ -130,7 +130,10 @@ class Job:
             if array is None or (shapes and array.shape != shape):
                 array = store[spec.name] = spec.device.zeros(shape, np.float32)
             elif array.shape != shape and array.size != spec.size:
-                raise CheckpointError(f"The {kind} of {spec.name!r} have shape {array.shape}, but it has {shape}.")
+                raise CheckpointError(
+                    f"The {kind} of {spec.name!r} have shape {array.shape}, but the tensor has {shape}. Load a "
+                    "checkpoint of this model, or build a new grace object."
+                )
             found.append(array.ravel())
         return found
 

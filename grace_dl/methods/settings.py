@@ -14,7 +14,7 @@ from grace_dl.methods.text import unquoted
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _LARGEST = 3e38
-HOW_TO_WRITE_NUMBERS = "Write decimals with a point and thousands with no mark, as in 0.01 and 1000."
+HOW_TO_WRITE_NUMBERS = "Write decimals with a point and thousands with no separator, as in 0.01 and 1000."
 _EXPONENTS = {"k": "e3", "m": "e6"}
 #: A comma, or a point before three digits, marks decimals for some and thousands for others.
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}|.*\d, ?\d.*")

@@ -31,7 +31,11 @@ class MXNetTensors(Framework):
         if not isinstance(tensor, NDArray):
             raise GraceError(f"This grace object takes MXNet tensors, not {type(tensor).__name__}.")
         if _is_on_gpu(tensor):
-            warnings.warn("grace_dl compresses on the CPU, so GPU tensors are copied there and back.", stacklevel=1)
+            warnings.warn(
+                "With MXNet, grace_dl compresses on the CPU, so GPU tensors are copied there and back, which is "
+                "slower.",
+                stacklevel=1,
+            )
         elif tensor.stype == "default":
             return view(tensor)
         copy = tensor.asnumpy()

@@ -144,7 +144,9 @@ def verified(framework: Framework, saved: Any) -> Tree:
         checkpoint = to_arrays(framework, saved, "The checkpoint")
         checksum = checksum_of(checkpoint)
     except (TypeError, RuntimeError) as error:  # Containers that hold themselves, for one.
-        raise CheckpointError(f"The checkpoint cannot be read: {error}") from error
+        raise CheckpointError(
+            f"The checkpoint cannot be read: {error}. Pass what state_dict() or gather_state_dict() returned."
+        ) from error
     if type(checkpoint.get("checksum")) is not int or checkpoint["checksum"] != checksum:
         raise CheckpointError("The checkpoint does not match its checksum: it was cut short or edited. Load another.")
     check_header(checkpoint)
@@ -181,7 +183,8 @@ def unseal(store: StateStore, saved: Any) -> Tree:
     other = other_method(store, checkpoint)
     if other:
         raise CheckpointError(
-            f"The checkpoint is from {other}. Build the object as it was then, or start without the checkpoint."
+            f"The checkpoint is from {other}. Build the grace object with the spec of the saved run, or start without "
+            "the checkpoint."
         )
 
     def is_of_whole_tensors(each: StateStore) -> dict[str, bool]:
@@ -199,12 +202,16 @@ def check_model(checkpoint: Tree, shapes: Mapping[str, tuple[int, ...]]) -> None
     saved = shapes_in(checkpoint["ranks"][0])
     for name, shape in shapes.items():
         if saved.get(name, shape) != shape:
-            raise CheckpointError(f"The checkpoint is of another model: {name!r} is {saved[name]} there, {shape} here.")
+            raise CheckpointError(
+                f"The checkpoint is of another model: {name!r} is {saved[name]} there, {shape} here. Load this "
+                "model's checkpoint."
+            )
     theirs = [name for name in saved if name not in shapes and name.rpartition("[")[0] not in shapes]
     ours = [name for name in shapes if name not in saved and name.rpartition("[")[0] not in saved]
     if theirs and ours:
         raise CheckpointError(
-            f"The checkpoint is of another model: it has {theirs[0]!r}, and this one has {ours[0]!r}."
+            f"The checkpoint is of another model: it has {theirs[0]!r}, and this one has {ours[0]!r}. Load this "
+            "model's checkpoint."
         )
 
 

@@ -84,7 +84,7 @@ class Ledger:
         if self.awaited and name not in self.awaited and self.steps.get(name):
             raise CheckpointError(
                 f"The checkpoint is of another model: it has {min(self.awaited)!r}, and none of this one's tensors, "
-                f"such as {name!r}. Load this model's, or build a new grace object."
+                f"such as {name!r}. Load this model's checkpoint, or build a new grace object."
             )
 
     def _check_count(self, new_tensors: int) -> None:

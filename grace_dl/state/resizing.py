@@ -35,7 +35,10 @@ def what_is_missing(checkpoint: Tree, rank: int, world: int) -> str:
     """A warning if one rank's `state_dict()` cannot bring all that was unsent."""
     saved_by, old_world = checkpoint["ranks"][0]["rank"], checkpoint["world_size"]
     if is_of_another_rank(checkpoint, rank):
-        lack = f"Rank {rank} loaded the grace state of rank {saved_by}, so its own memory starts from zero."
+        lack = (
+            f"Rank {rank} loaded the grace state of rank {saved_by}, so its own memory starts from zero: its "
+            "residuals for error feedback are lost."
+        )
     elif len(checkpoint["ranks"]) < old_world and world < old_world:
         lack = (
             f"Rank {rank} loaded the grace state of one of {old_world} ranks into a job of {world}, so what the "
@@ -43,7 +46,7 @@ def what_is_missing(checkpoint: Tree, rank: int, world: int) -> str:
         )
     else:
         return ""
-    return f"{lack} Save gather_state_dict() to keep every rank's."
+    return f"{lack} Save gather_state_dict() to keep every rank's state."
 
 
 def state_for(checkpoint: Tree, rank: int, world: int) -> Tree:

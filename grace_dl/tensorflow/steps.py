@@ -112,7 +112,11 @@ class TensorFlowSteps(_Checkpointed):
         other = checkpoint.other_method(self._read_store(), state)
         if other:
             # The state came along with the weights, which are as good under another method.
-            warnings.warn(f"The checkpoint's grace state is from {other}, so it is skipped.", stacklevel=2)
+            warnings.warn(
+                f"The checkpoint's grace state is from {other}, so it is skipped. To load it too, use the spec of the "
+                "saved run.",
+                stacklevel=2,
+            )
             return
         self.load_state_dict(state)
         if not (self._grace_session.is_synced or self.exchanges_updates):

@@ -65,7 +65,10 @@ class TensorFlowTensors(Framework):
 
     def follow(self, exchange: Any, optimizer: Any, named_parameters: Any) -> None:
         if not hasattr(optimizer, "_local_step"):
-            raise SettingsError("In TensorFlow, every needs a Keras 3 optimizer from DistributedOptimizer.")
+            raise SettingsError(
+                "In TensorFlow, the setting every needs a Keras 3 optimizer from DistributedOptimizer. Use one, or "
+                "leave every out."
+            )
         from grace_dl.tensorflow import updates
 
         updates.follow(self, exchange, optimizer)

@@ -103,8 +103,9 @@ class KerasModel(Model):
     def _require_followed(self, optimizer: Any) -> None:
         if optimizer is not self._optimizer:
             raise SettingsError(
-                "With every, a grace object follows one optimizer, and it has been given to a newer one. Use the "
-                "optimizer that DistributedOptimizer returned last, or give each optimizer its own grace object."
+                "With the setting every, a grace object follows one optimizer, and this one has been given to a newer "
+                "one. Use the optimizer that DistributedOptimizer returned last, or give each optimizer its own grace "
+                "object."
             )
 
 

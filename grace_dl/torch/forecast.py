@@ -124,14 +124,19 @@ def _with_updates(every: int, overlap: bool, work: _Work, computing: float, link
 
 def _require_measurable(model: nn.Module, optimizer: Any, graces: dict[str, Any]) -> None:
     if not (isinstance(model, nn.Module) and any(each.requires_grad for each in model.parameters())):
-        raise SettingsError("will_it_pay takes a module that has parameters to train, and then the loss.")
+        raise SettingsError(
+            "will_it_pay takes a module that has parameters to train, and then a function that returns the loss."
+        )
     if any(local_part(each) is not each or hasattr(each, "_is_flat_param") for each in model.parameters()):
-        raise SettingsError("will_it_pay times a copy of the model, so it cannot take a sharded one. Call it before.")
+        raise SettingsError(
+            "will_it_pay times a copy of the model, so it cannot take a sharded one. Call it before the model is "
+            "sharded."
+        )
     if any(type(each).__name__ == "UninitializedParameter" for each in model.parameters()):
         raise SettingsError("The model has parameters with no shape yet. Run one forward pass before will_it_pay.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise SettingsError(
-            "An LBFGS step runs the model many times, so it cannot be foreseen. Leave the optimizer out."
+            "An LBFGS step runs the model many times, so its time cannot be predicted. Leave the optimizer out."
         )
     if hasattr(optimizer, "synchronize") or not isinstance(optimizer, (torch.optim.Optimizer, type(None))):
         raise SettingsError("will_it_pay takes a plain torch optimizer. Call it before the optimizer is wrapped.")

@@ -46,9 +46,11 @@ def _explain(tensor: torch.Tensor) -> None:
     """Raises if it knows why a tensor's values could not be read."""
     _check_layout(tensor)
     if tensor.dtype not in ARRAY_TYPES:
-        raise GraceError(f"The tensor holds {_dtype_name(tensor)}, but only floats of 16 to 64 bits are taken.")
+        raise GraceError(
+            f"The tensor holds {_dtype_name(tensor)}, but only floats of 16 to 64 bits are supported. Convert it first."
+        )
     if tensor.device.type == "meta":
-        raise GraceError("The tensor lies on the meta device, where tensors have no values.")
+        raise GraceError("The tensor is on the meta device, where tensors have no values. Materialize it first.")
     if _is_negated(tensor):
         raise GraceError("The tensor is a negated view. Call resolve_neg() first.")
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -82,8 +84,9 @@ class TorchTensors(Framework):
         place = gpu_of(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
         if place is not None and _is_capturing():
             raise GraceError(
-                "A CUDA graph is being captured, and it would freeze what is new in each step, such as random "
-                "positions. Capture the model alone, as torch.cuda.make_graphed_callables does before DDP wraps it."
+                "A CUDA graph is being captured, and compression cannot be part of it: a replay would repeat what "
+                "must change in each step, such as random positions. Capture the model alone, as "
+                "torch.cuda.make_graphed_callables does before DDP wraps it."
             )
         obstacle = "" if place is None else cuda.obstacle(place)
         if place is not None and not obstacle and tensor.dtype in ARRAY_TYPES:

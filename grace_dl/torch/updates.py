@@ -86,9 +86,9 @@ class Follower:
             self._stray_steps += 1
             if self._stray_steps > _MOST_STRAY_STEPS:
                 warnings.warn(
-                    f"This {type(optimizer).__name__} trains the model, but every counts another optimizer's steps, "
-                    "and it takes none. So nothing is exchanged, and the ranks drift apart. Pass this one to "
-                    "enable(), alone or as the last of a list, or to DistributedOptimizer.",
+                    f"This {type(optimizer).__name__} trains the model, but the setting every counts another "
+                    "optimizer's steps, and that one takes none. So nothing is exchanged, and the ranks drift apart. "
+                    "Pass this one to enable(), alone or as the last of a list, or to DistributedOptimizer.",
                     stacklevel=2,
                 )
 
@@ -98,8 +98,8 @@ class Follower:
             return
         if self._is_replaced:
             raise GraceError(
-                "A newer grace object exchanges this optimizer's parameters. With every, several optimizers of one "
-                "model go to one call, as in enable(model, spec, optimizer=[first, second])."
+                "A newer grace object exchanges this optimizer's parameters. With the setting every, pass all "
+                "optimizers of a model in one call, as in enable(model, spec, optimizer=[first, second])."
             )
         if self._check_wrapper:
             self._check_wrapper()

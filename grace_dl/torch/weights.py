@@ -170,8 +170,8 @@ def _once_each(named: list[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.T
     for (start, length, name), (next_start, _, other) in zip(trained, trained[1:]):
         if next_start < start + length:
             raise SettingsError(
-                f"every cannot serve {name!r} and {other!r}, which share a part of their memory. Keep one parameter, "
-                "and take the slice in forward()."
+                f"The setting every does not support {name!r} and {other!r}, which share a part of their memory. Keep "
+                "one parameter, and take the slice in forward()."
             )
     kept = {name for name, *_ in by_place.values()}
     return [pair for pair in named if pair[0] in kept]
@@ -196,11 +196,18 @@ def _modules_holding(named: dict[int, tuple[str, torch.Tensor]]) -> list[tuple[s
 def _require_hooks(optimizer: Any) -> None:
     kind = type(optimizer).__name__
     if not hasattr(torch.optim.Optimizer, "register_step_pre_hook"):
-        raise SettingsError(f"every needs torch 2.0 or later, and this is {torch.__version__}. Leave it out.")
+        raise SettingsError(
+            f"The setting every needs torch 2.0 or later, and this is {torch.__version__}. Upgrade torch, or leave "
+            "every out."
+        )
     if kind in ("ZeroRedundancyOptimizer", "PostLocalSGDOptimizer"):
-        raise SettingsError(f"every cannot be combined with {kind}, which exchanges weights itself. Use a plain one.")
+        raise SettingsError(
+            f"The setting every cannot be combined with {kind}, which exchanges weights itself. Use a plain optimizer."
+        )
     if not hasattr(optimizer, "_optimizer_step_pre_hooks") or "param_groups" not in vars(optimizer):
-        raise SettingsError(f"every follows a torch optimizer, and {kind} is none. If it wraps one, pass that.")
+        raise SettingsError(
+            f"The setting every needs a torch optimizer, and {kind} is not one. If it wraps one, pass that."
+        )
 
 
 def _require_whole(name: str, tensor: torch.Tensor, may_be_sharded: bool) -> None:
@@ -208,6 +215,6 @@ def _require_whole(name: str, tensor: torch.Tensor, may_be_sharded: bool) -> Non
         raise SettingsError(f"{name!r} has no shape yet. Run one forward pass before compression is turned on.")
     if type(tensor).__name__ in ("DTensor", "FlatParameter") and not may_be_sharded:
         raise SettingsError(
-            f"{name!r} is sharded. every serves that only under fully_shard, through grace_dl.dist.enable with the "
-            "replicas as its group."
+            f"{name!r} is sharded. The setting every supports that only under fully_shard, through "
+            "grace_dl.dist.enable with the replicas as its group."
         )

@@ -92,7 +92,10 @@ class _Exchange(Pending):
 
     def result(self) -> np.ndarray:
         if not self._handle or not self.done():
-            raise TransportError("the result of a BytePS exchange was asked for twice, or before it had ended")
+            raise TransportError(
+                "the result of a BytePS exchange was asked for twice, or before it had ended. Call receive_step once "
+                "for each send_step."
+            )
         try:
             error = self._core.byteps_exchange_error(self._handle)
             if error:

@@ -49,7 +49,10 @@ def unpack(words: np.ndarray, count: int) -> list[Payload]:
     def take(length: int) -> np.ndarray:
         nonlocal position
         if not 0 <= length <= len(words) - position:
-            raise TransportError("A message is shorter than its header says: it was damaged on the way.")
+            raise TransportError(
+                "A message is shorter than its header says: it was damaged on the way. Check the network, and restart "
+                "the job."
+            )
         position += length
         return words[position - length : position]
 
@@ -57,7 +60,9 @@ def unpack(words: np.ndarray, count: int) -> list[Payload]:
         ndim, code = divmod(int(take(1)[0]), 256)
         shape = take(ndim).tolist()
         if code >= len(_TYPES) or any(extent < 0 for extent in shape):
-            raise TransportError("A message's header makes no sense: it was damaged on the way.")
+            raise TransportError(
+                "A message's header is invalid: it was damaged on the way. Check the network, and restart the job."
+            )
         return named(_TYPES[code]), shape
 
     def read_array(dtype: np.dtype, shape: list[int]) -> np.ndarray:

@@ -73,7 +73,7 @@ class Exchange:
     def members(self) -> Members:
         if self._members is None:
             raise GraceError(
-                "With every, a grace object needs the optimizer. Pass both to grace_dl.dist.enable or to "
+                "With the setting every, a grace object needs the optimizer. Pass both to grace_dl.dist.enable or to "
                 "DistributedOptimizer first."
             )
         if self._members.model.tensors() is not self._members.source:
@@ -91,7 +91,10 @@ class Exchange:
             return
         members = self.members
         if self._set_aside is not None:
-            self._session.warn_once("Weights that are loaded inside shared_weights() are dropped when it ends.")
+            self._session.warn_once(
+                "Weights that are loaded inside shared_weights() are dropped when it ends. Load them outside that "
+                "block to keep them."
+            )
             return
         names = set(members.model.names_of(tensors))
         for name in names & members.tensors.keys() - members.statistics:
@@ -101,7 +104,10 @@ class Exchange:
 
     def before_step(self) -> Rounds:
         if self._set_aside is not None:
-            raise GraceError("The model holds the shared weights. Leave shared_weights() before a step or settle().")
+            raise GraceError(
+                "The model holds the shared weights, which cannot be trained. Leave shared_weights() before a step or "
+                "settle()."
+            )
         members = self.members
         rounds = self._rounds or self._start(members)
         self._take_replaced()

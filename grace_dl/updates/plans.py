@@ -31,7 +31,7 @@ def device_for(weights: Mapping[str, Array], policy: Policy, store: StateStore) 
     if places or any(array.dtype == FLOAT64 for array in weights.values()):
         obstacle = "The updates of float64 weights, or of a model on several devices, are compressed on the CPU"
     elif any(method.users_scheme for method in policy.methods):
-        obstacle = "With every, a compressor of your own is served from the CPU"
+        obstacle = "With the setting every, a compressor of your own runs on the CPU"
     else:
         faults = (self_check.fault_of_updates(each, place, store.framework.device) for each in policy.methods)
         obstacle = next(filter(None, faults), "")

@@ -58,4 +58,4 @@ def require_suited(store: StateStore) -> None:
     else:
         return
     where = f" in layers[{method.layer!r}]" if method.layer else ""
-    raise SettingsError(f"every cannot be combined with {method.compressor}{where}: {reason}. {cure}.")
+    raise SettingsError(f"The setting every cannot be combined with {method.compressor}{where}: {reason}. {cure}.")

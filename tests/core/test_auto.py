@@ -120,7 +120,7 @@ def test_all_ranks_choose_what_suits_the_link_and_one_says_so(dense_seconds, way
     choice = first[0]
     assert first == second and choice.spec == WINNERS[dense_seconds] and choice.steps == len(first[1]) - 2
     assert caplog.messages == [f"grace_dl: auto chose {choice.spec}. {choice.reason}"]
-    assert choice.reason.startswith("Compression would lose" if dense_seconds == FAST else "It makes the fastest")
+    assert choice.reason.startswith("Compression would be slower" if dense_seconds == FAST else "It makes the fastest")
 
 
 def test_a_slow_link_never_carries_a_dense_step():
@@ -133,7 +133,7 @@ def test_the_gentler_method_wins_unless_the_whole_step_gains():
     for compute, winner in ((1.0, "bf16"), (20.0, "none")):
         choice, _ = on_ranks(2, lambda me, compute=compute: Job(me, MIDDLING, compute=compute).settle().grace.choice)
         assert choice.spec == winner
-    assert choice.reason.startswith("No harsher method makes a step 5% faster")
+    assert choice.reason.startswith("No method that compresses more makes a step 5% faster")
 
 
 def test_first_use_and_a_stray_delay_are_not_a_methods_cost():
@@ -422,7 +422,7 @@ def test_spellings(given):
         ("auto,among=threshold", "cannot be known ahead"),
         ("auto,timeout=0", "above 0"),
         ("topk,among=bf16", "has no setting among"),
-        ({"compressor": "auto", "among": "topk,memory=none"}, "only a method's own settings"),
+        ({"compressor": "auto", "among": "topk,memory=none"}, "only the method's own settings"),
         ({"compressor": "auto", "among": 3}, "among takes strings"),
         ({"compressor": "auto", "memory": "residuals"}, "Did you mean 'residual'"),
     ],

@@ -81,4 +81,4 @@ def test_the_manual_shows_the_models_table(capsys):
 @pytest.mark.parametrize("words", [["auto"], ["threshold"], ["none,communicator=allgather"], ["--threads", "1"]])
 def test_what_it_cannot_measure_is_refused(words, capsys):
     assert cli.main(["bench", "ranks", *words]) == 1
-    assert ("from 2 up" if "1" in words else "The model does not cover") in capsys.readouterr().err
+    assert ("from 2 up" if "1" in words else "The cost model does not cover") in capsys.readouterr().err

@@ -148,7 +148,7 @@ def test_two_different_ranks_are_refused_until_they_agree():
         ("topk", None, "warmup", "Did you mean 'warmup_steps'"),
         ("topk", None, "communicator", "belongs to the spec"),
         ("auto", None, "among", "belongs to the spec"),
-        ("auto", "compressor", "compress_ratio", "Its own: none"),
+        ("auto", "compressor", "compress_ratio", "Its settings are: none"),
     ],
 )
 def test_an_assignment_that_changes_nothing_warns(spec, part, attribute, cure):
@@ -185,5 +185,6 @@ def test_a_communicator_that_sends_the_payloads_itself_says_that_it_skips_nothin
         warnings.simplefilter("always")
         assert dense_ones(grace) == set()
     assert [str(each.message) for each in caught] == [
-        "Own sends the payloads itself, so layers, skip and warmup_steps are not used."
+        "Own sends the payloads itself, so layers, skip and warmup_steps are not used. To use them, do not override "
+        "async_send, wait_receive or send_receive."
     ]

@@ -74,7 +74,7 @@ def test_the_transformer_has_1_3_billion_parameters():
         (["adaq"], "bench cuda"),
         (["auto"], "bench cuda"),
         (["none,every=auto"], "a number"),
-        (["--against", "/"], "no checkout"),
+        (["--against", "/"], "not a checkout"),
     ],
 )
 def test_what_cannot_be_timed_on_the_host_is_refused(words, message):

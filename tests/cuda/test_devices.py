@@ -103,7 +103,7 @@ def test_memory_follows_a_model_that_moves():
 def test_a_split_model_works_with_one_warning_that_names_the_places(places, in_place):
     if REAL and SECOND in places and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    with pytest.warns(UserWarning, match="'[ab]' lies on .* and '[ab]' on .*several devices") as caught:
+    with pytest.warns(UserWarning, match="'[ab]' is on .* and '[ab]' on .*several devices") as caught:
         assert_as_on_the_cpu(alone(), [places] * 3, in_place)
     assert len(caught) == 1
 

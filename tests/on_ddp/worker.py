@@ -273,8 +273,8 @@ def bad_input():
     for attempt, message in [
         (lambda: register_hook(mlp(8, 8), "none"), "takes a DistributedDataParallel model, not Sequential"),
         (lambda: register_hook(other, 3), "takes a grace object"),
-        (lambda: register_hook(other, grace), "serves another model"),
-        (lambda: register_hook(model, "none"), "one hook a model"),
+        (lambda: register_hook(other, grace), "used by another model"),
+        (lambda: register_hook(model, "none"), "one hook for each model"),
         (lambda: square_loss(model, 0).backward(), "compress_ratio is 0.25 on rank 0, 0.5 on rank"),
     ]:
         with pytest.raises(GraceError, match=message):

@@ -19,7 +19,9 @@ from grace_dl.methods.base import ALONE, Batch, Codec, Fields
 from grace_dl.methods.job import Spec, split
 from grace_dl.methods.rounds import Gather, GatherVarying
 
-_DAMAGED = "A message's length does not match the plan: it was damaged on the way."
+_DAMAGED = (
+    "A message's length is not the expected one: it was damaged on the way. Check the network, and restart the job."
+)
 
 
 def _bounds(lengths: np.ndarray, start: int) -> list[list[slice]]:

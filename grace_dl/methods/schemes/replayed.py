@@ -77,7 +77,10 @@ def _as_list(outcome: Any) -> Arrays:
 def _move(gpu: Any, arrived: Arrays, expected: Arrays) -> None:
     """Some transports deliver into new memory at every step."""
     if [each.nbytes for each in arrived] != [each.nbytes for each in expected]:
-        raise TransportError("A message's length does not match the plan: it was damaged on the way.")
+        raise TransportError(
+            "A message's length is not the expected one: it was damaged on the way. Check the network, and restart "
+            "the job."
+        )
     moved = [(new.view(INT32), old.view(INT32)) for new, old in zip(arrived, expected) if new.address != old.address]
     if moved:
         gpu.copy(*map(list, zip(*moved)))

@@ -74,4 +74,7 @@ class SharedRounds:
             lengths = device.download_joined([words[-count:] for words in messages]).reshape(-1, count).tolist()
             if all(min(own) >= 0 and sum(own) + count == len(words) for words, own in zip(messages, lengths)):
                 return list(map(split, messages, lengths))
-        raise TransportError("The lengths of a message's parts do not add up: it was damaged on the way.")
+        raise TransportError(
+            "The lengths of a message's parts do not add up: it was damaged on the way. Check the network, and "
+            "restart the job."
+        )
