@@ -31,12 +31,18 @@ _TIMEOUT_SECONDS = 120
 
 @dataclass(frozen=True)
 class Report:
-    #: What one rank had, and what it sent, over all steps.
+    """The result of `check_method`. Print it for a summary.
+
+    Attributes:
+        dense_bytes: The size of one rank's uncompressed gradients, over all steps.
+        sent_bytes: The bytes that this rank sent, over all steps.
+        error: The relative error of the results against the true means: 0 is exact, and 1 is as bad as all zeros.
+        nothing_lost: Whether error feedback was checked, and found to lose nothing. See `lossless` in `check_method`.
+    """
+
     dense_bytes: int
     sent_bytes: int
-    #: The results' distance from the true means, as a share of their length: 0 is exact, and 1 as far off as zeros.
     error: float
-    #: Whether it was shown that the memory loses nothing. That is not asked of votes, of DGC or of no memory.
     nothing_lost: bool
 
     def __str__(self) -> str:
@@ -102,18 +108,25 @@ def _promises_to_lose_nothing(store: StateStore) -> bool:
 
 
 def check_method(make_grace: Callable[[], Any] | str, ranks: int = 3, lossless: bool | None = None) -> Report:
-    """Runs a few steps on ranks that are threads, and checks what every method promises.
+    """Tests a compression method by running a few steps in this process, with one thread for each rank.
+
+    It checks that the results are finite, keep the gradients' shapes and types, and are the same on all ranks, and that
+    error feedback loses nothing.
 
     Args:
-        make_grace: A function that builds one rank's grace object, or a spec, which is built for PyTorch.
-        ranks: How many to run.
-        lossless: Whether the results so far, plus what the memories hold, must add up to the gradients so far. By
-            default they must, unless the method votes or its memory is `NoneMemory`, `DgcMemory` or one that decays.
+        make_grace: A function that builds one rank's grace object. Or a spec, which is built for PyTorch.
+        ranks: The number of ranks to simulate.
+        lossless: Whether to check that the results so far, plus the residuals, add up to the gradients so far. By
+            default this is checked unless the method is a majority vote, or its memory is `NoneMemory`, `DgcMemory` or
+            one that decays.
+
+    Returns:
+        The bytes sent and the relative error.
 
     Raises:
-        GraceError: At the first promise that is broken.
+        GraceError: A check failed. The message says which.
 
-    Example:
+    Examples:
         >>> from grace_dl.check import check_method
         >>> check_method("topk:0.1").nothing_lost
         True

@@ -1,4 +1,10 @@
-"""The open part of the catalogue: compressors that other packages have given a name."""
+"""Compressors from your own code or from other packages, registered under a name that specs can use.
+
+A registered name works wherever a built-in one does, except in `auto`'s `among`. A setting's value is read as a Python
+literal if it is one, and otherwise as a string. Ranks compare the attributes that are named like the constructor's
+arguments, as far as JSON can hold them. A checkpoint knows the method by the name of its class. An entry point may name
+a class with or without the decorator.
+"""
 
 from __future__ import annotations
 
@@ -27,19 +33,19 @@ _methods: dict[str, Registered] = {}
 
 
 def register_method(name: str, memory: str = "residual", communicator: str = "allgather") -> Callable[[_Class], _Class]:
-    """A class decorator that lets specs name a compressor of your own.
+    """Returns a class decorator that gives your own compressor a name, so that specs can use it.
 
     Args:
-        name: Letters, digits, - and _. In `name:value,key=value` the value is the constructor's first argument,
-            and the keys are its others.
-        memory: The memory that it takes unless a spec names another.
-        communicator: Likewise.
+        name: The method's name: a letter, then letters, digits, `-` and `_`. In the spec `name:value,key=value`, the
+            first value goes to the constructor's first argument, and the keys name its other arguments.
+        memory: The memory (error feedback) to use unless the spec names another, such as "residual" or "none".
+        communicator: The communicator to use unless the spec names another, such as "allgather" or "allreduce".
 
     Raises:
-        SettingsError: The name is taken, the class lacks `compress` or `decompress`, or an argument has the name of a
-            setting of every method, such as `seed`.
+        SettingsError: The name is invalid or taken, the memory or communicator is unknown, the class lacks `compress`
+            or `decompress`, or a constructor argument has the name of a common setting, such as `seed`.
 
-    Example:
+    Examples:
         >>> from grace_dl import register_method
         >>> from grace_dl.dist import Compressor, grace_from_params
         >>> @register_method("steps", memory="none")

@@ -39,7 +39,25 @@ class _Lap:
 
 
 class Auto(Bucketed):
-    """Measures the link and the safe methods during the first steps, and then keeps the best, which may be none."""
+    """The grace object of the spec "auto", which times several methods in the first steps and keeps the best.
+
+    It may choose no compression. Rank 0 logs the choice on the logger `grace_dl.auto`, and a checkpoint keeps it. The
+    choice depends on timings, so two runs may choose differently.
+
+    Args:
+        world_size: Optional. If given, it is checked against the real number of ranks.
+        among: The specs to choose from, as a list. The default is "bf16", "fp16", "qsgd:127" and "powersgd:4". No
+            compression is always a candidate.
+        settings: The settings of every method, such as `skip` and `timeout`. See `Bucketed`.
+
+    Raises:
+        SettingsError: A setting is out of range, or a spec in `among` cannot be a candidate.
+
+    Examples:
+        >>> grace = grace_from_params("auto,among=[fp16,topk:0.01]")
+        >>> grace.choice is None  # It has not measured yet.
+        True
+    """
 
     compressor: AutoCompressor
 
@@ -56,16 +74,18 @@ class Auto(Bucketed):
 
     @property
     def choice(self) -> Decision | None:
-        """None while it measures. Then, from the same step on all ranks: `spec`, `reason` and `steps`."""
+        """The chosen method, with the reason. It is None while measuring, and is set in the same step on all ranks."""
         return self.compressor.decision
 
     def choose_again(self) -> None:
-        """Measures anew, as after a move to another cluster. Call it on all ranks between the same two steps.
+        """Measures and chooses again, as after a move to another cluster.
+
+        Call it on all ranks between the same two steps.
 
         Raises:
             GraceError: A step is under way.
 
-        Example:
+        Examples:
             >>> grace = grace_from_params("auto")
             >>> grace.choose_again()
             >>> grace.choice is None

@@ -21,12 +21,16 @@ _TIMED_STEPS = 3, 4
 
 
 class Decision(NamedTuple):
-    """What `auto` chose."""
+    """What `auto` or `every=auto` chose.
 
-    #: The spec string that would do the same.
+    Attributes:
+        spec: The choice as a spec, such as "powersgd:4" or "every=4".
+        reason: Why it was chosen, with the measured times.
+        steps: The number of steps that had been taken by then.
+    """
+
     spec: str
     reason: str
-    #: How many steps had been taken by then.
     steps: int
 
 

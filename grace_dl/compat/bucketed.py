@@ -30,23 +30,33 @@ _STEP_CALLS = ("send_step", "receive_step", *_PAYLOAD_CALLS)
 
 
 class Bucketed(Communicator):
-    """A grace object that exchanges whole buckets, after checking that the ranks agree.
+    r"""The base class of the built-in communicators, which check that the ranks agree and send gradients in buckets.
+
+    The settings from `world_size` on work with every method, as keyword arguments here or as keys of a spec, such as
+    "topk:0.01,skip=bias,warmup_steps=100".
+
+    A pattern, in `skip` and `layers`, is a part of a name (`bias`) or a glob (`*.bn?.*`). It is a regular expression if
+    it starts with `.*` or contains any of `^$|+(){}\`. Prefixes that wrappers add to names, such as `module.`, are
+    ignored unless the pattern mentions one. `register_hook` uses the names of the module inside DDP. A pattern that
+    matches no tensor gives a warning.
 
     Args:
         compressor: An object with `compress` and `decompress`.
-        memory: An object with `compensate` and `update`.
-        world_size: If given, it is checked against the real number of ranks.
-        skip: The tensors that go uncompressed: a size below which they do, a pattern for names, or a list of those.
-        layers: A dict from such a pattern to the spec of another method. The first match wins.
-        warmup_steps: So many first steps go uncompressed.
-        seed: Keys the random methods.
-        timeout: The seconds to wait for the other ranks.
-        bucket_mb: The MiB of float32 gradients that travel together.
+        memory: The error feedback: an object with `compensate` and `update`.
+        world_size: Optional. If given, it is checked against the real number of ranks.
+        skip: The tensors to send uncompressed. A number selects those with fewer values, a pattern selects by name, and
+            a list combines both. In a spec, write `skip=[bias,1k]` or repeat the key.
+        layers: Other methods for some tensors, as a dict from a pattern to a spec. The first pattern that matches wins.
+        warmup_steps: The number of steps at the start that are sent uncompressed.
+        seed: The seed of the methods that use random numbers.
+        timeout: The seconds to wait for the other ranks before raising a `TransportError`, 1800 by default. The limit
+            of Horovod, BytePS or `torch.distributed` itself may be shorter.
+        bucket_mb: The size of a bucket, in MiB of float32 gradients that are sent together, 16 by default.
 
     Raises:
-        SettingsError: A setting is out of range, or this communicator cannot carry the compressor.
+        SettingsError: A setting is out of range, or this communicator does not work with the compressor or memory.
 
-    Example:
+    Examples:
         >>> from grace_dl.dist.communicator.allgather import Allgather
         >>> from grace_dl.dist.compressor.topk import TopKCompressor
         >>> from grace_dl.dist.memory.residual import ResidualMemory
@@ -238,19 +248,31 @@ def _check_route(store: StateStore) -> None:
 
 
 class Allreduce(Bucketed):
-    """Adds the ranks' payloads up."""
+    """Sums the ranks' payloads with an all-reduce, so a rank's traffic does not grow with the number of ranks.
+
+    It needs payloads that can be added up, as those of `none`, `fp16`, `bf16`, `randomk` and `powersgd` can. Its
+    arguments and errors are those of `Bucketed`.
+    """
 
     route = "allreduce"
 
 
 class Allgather(Bucketed):
-    """Gives every rank all payloads."""
+    """Sends each rank's payload to all ranks with an all-gather. Each rank decompresses and averages them.
+
+    It works with every compressor, but a rank's traffic grows with the number of ranks. Its arguments and errors are
+    those of `Bucketed`.
+    """
 
     route = "allgather"
 
 
 class Broadcast(Bucketed):
-    """As `Allgather`, by one broadcast from each rank."""
+    """Gives the same result as `Allgather`, with one broadcast from each rank.
+
+    Its arguments and errors are those of `Bucketed`. It also takes an optional `rank`, which is checked against the
+    real one.
+    """
 
     route = "broadcast"
 
@@ -267,7 +289,11 @@ class Broadcast(Bucketed):
 
 
 class AllToAll(Bucketed):
-    """Has each rank reduce one slice of every tensor, so that its traffic does not grow with the number of ranks."""
+    """Has each rank average one slice of every tensor, so its traffic does not grow with the number of ranks.
+
+    The averaged slices are compressed again and sent to all ranks. It needs payloads of a fixed size that an all-reduce
+    cannot add up, and is not available on BytePS or Horovod 0.18.2. Its arguments and errors are those of `Bucketed`.
+    """
 
     route = "alltoall"
 

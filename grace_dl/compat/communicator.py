@@ -58,19 +58,28 @@ class _Deferred(NamedTuple):
 
 
 class Communicator:
-    """A grace object: it takes this rank's gradients, and gives back the mean of all ranks' compressed ones.
+    """The base class of grace objects, which compress each rank's gradients and return the mean over all ranks.
 
-    A subclass of your own defines `async_send` and `wait_receive`, or `send_receive`.
+    `enable`, `register_hook` and `grace_from_params` build a grace object for you. Subclass this only to send payloads
+    in a way of your own, by defining either `async_send` and `wait_receive`, or `send_receive`.
+
+    Gradients may be views, even overlapping ones. A tensor that cannot be exchanged, such as None, a CSR tensor or
+    float8, raises a `GraceError` with its name before anything is sent. Under `torch.compile`, the graph breaks at this
+    object's calls.
 
     Args:
         compressor: An object with `compress` and `decompress`.
-        memory: An object with `compensate` and `update`.
-        world_size: If given, it is checked against the real number of ranks.
+        memory: The error feedback: an object with `compensate` and `update`.
+        world_size: Optional. If given, it is checked against the real number of ranks.
+
+    Attributes:
+        compressor: The compressor. Its settings are attributes, which you can change between steps on all ranks.
+        memory: The error feedback, which holds this rank's residuals.
 
     Raises:
-        SettingsError: The parts do not go together, or the upstream is not patched.
+        SettingsError: The compressor and memory do not work together, or Horovod or BytePS is not patched.
 
-    Example:
+    Examples:
         >>> from grace_dl.dist import Communicator
         >>> class Alone(Communicator):
         ...     def send_receive(self, tensors, name, ctx):
@@ -142,32 +151,36 @@ class Communicator:
 
     @property
     def is_off(self) -> bool:
-        """Whether it stands for no compression, so that a wrapper installs nothing."""
+        """Whether compression is off. If so, `step` returns the plain mean, and the state is empty."""
         return False
 
     @property
     def is_vote(self) -> bool:
-        """Whether a result is the sign of the ranks' majority, which has no sum."""
+        """Whether the result is a majority vote on signs, as with signSGD, and so cannot be scaled into a sum."""
         return any(each.method.codec and each.method.codec.votes for each in self._read_store().all())
 
     @property
     def keeps_state(self) -> bool:
-        """Whether it must be able to tell tensors apart by name."""
+        """Whether it keeps state for each tensor, such as a residual, and so needs a lasting name for each."""
         store = self._read_store()
         return store.method.keeps_state or bool(store.layers)
 
     def bind(self, upstream: str | Transport | None, framework: str | None = None, **options: Any) -> None:
-        """Chooses the transport. The wrappers call it; without it, the upstream that is running is used.
+        """Chooses the library and the ranks that this object communicates with.
+
+        You rarely need it: `enable`, `register_hook` and `DistributedOptimizer` call it. Without it, the object uses
+        the library that your script has initialised.
 
         Args:
-            upstream: "horovod", "byteps", or None for the one that is running.
-            framework: If given, it must be the one whose front end made this object.
-            options: The transport's own, such as `process_set` or `process_group`.
+            upstream: "horovod" or "byteps". None means `torch.distributed` for an object from `grace_dl.dist`, and
+                otherwise whichever of the two is running.
+            framework: Optional: "torch", "tensorflow" or "mxnet". It must be the framework that this object is for.
+            options: Options of that library, such as `process_set` or `process_group`.
 
         Raises:
-            SettingsError: The framework is another, or the upstream has not been started.
+            SettingsError: The object is for another framework, or the library has not been initialised.
 
-        Example:
+        Examples:
             >>> grace_from_params("fp16").bind(None, process_group=torch.distributed.new_group([0]))
         """
         if framework not in (None, self.framework.name):
@@ -178,29 +191,32 @@ class Communicator:
         self._grace_session.bind(upstream, **options)
 
     def register(self, named_tensors: NamedTensors) -> None:
-        """Announces the tensors that every step will send, which may then come in any order and share buckets.
+        """Declares the tensors that every step will send, so that they can share buckets and be sent in any order.
 
         Args:
-            named_tensors: Pairs of a name and a tensor of the gradient's shape, in the same order on all ranks.
+            named_tensors: `(name, tensor)` pairs or a dict, in the same order on all ranks. Each tensor has the shape
+                of its gradient, so `model.named_parameters()` works.
 
         Raises:
-            GraceError: A name is given twice, or a tensor cannot be exchanged. Nothing has changed then.
+            GraceError: A name is given twice, a tensor cannot be exchanged, or a step is under way. Nothing changes.
 
-        Example:
+        Examples:
             >>> grace_from_params("topk:0.5").register(torch.nn.Linear(4, 2).named_parameters())
         """
         self._grace_session.register(inputs.pairs_of(named_tensors), self._read_store)
 
     def use_scaler(self, scaler: Any) -> None:
-        """Compresses gradients divided by the loss scale, so that the residuals stay right as the scale changes.
+        """Tells this object about loss scaling, so that the residuals stay correct when the scale changes.
+
+        Gradients are then divided by the loss scale before they are compressed. The results are scaled as before.
 
         Args:
-            scaler: An object with `get_scale()`, such as a GradScaler, or None for no scale.
+            scaler: An object with `get_scale()`, such as a `GradScaler`. None turns this off.
 
         Raises:
-            SettingsError: It has no such method.
+            SettingsError: `scaler` has no `get_scale()`.
 
-        Example:
+        Examples:
             >>> grace_from_params("topk:0.5").use_scaler(torch.amp.GradScaler("cpu"))
         """
         if scaler is not None and not callable(getattr(scaler, "get_scale", None)):
@@ -208,9 +224,16 @@ class Communicator:
         self._scaler = scaler
 
     def stats(self) -> dict[str, int]:
-        """This rank's steps, the bytes of its gradients, and the bytes that it handed to the transport.
+        """Returns this rank's totals so far. It does not communicate.
 
-        Example:
+        With `every`, `steps` and `dense_bytes` grow at each optimizer step, and the first broadcast of the weights is
+        not counted.
+
+        Returns:
+            A dict with the number of `steps`, the `dense_bytes` of the uncompressed gradients, and the `sent_bytes`
+            that were handed to the communication library, including headers and padding.
+
+        Examples:
             >>> grace = grace_from_params("topk:0.01")
             >>> mean = grace.step(torch.ones(1000), "weight")
             >>> grace.stats()
@@ -219,13 +242,17 @@ class Communicator:
         return self._grace_session.ledger.stats()
 
     def report(self) -> Report:
-        """For each tensor its `name`, `method`, `dense_bytes`, `sent_bytes` and `error`. It prints as a table.
+        """Shows how much each tensor is compressed, and with what error. One rank may call it alone.
 
-        The bytes are those of one exchange. The error is the norm of what was compressed minus what its payload stands
-        for, over the former's norm, on this rank. A call has the next exchange measure it, and it is None until then.
-        This does not communicate, so one rank may call it alone.
+        The error is measured only on request, so call this once, take a step, and call it again. Until then the error
+        is None. For gradients on Horovod and BytePS, the list is empty before the first backward pass.
 
-        Example:
+        Returns:
+            A list that prints as a table. It has a dict for each tensor, with its `name`, its `method`, the
+            `dense_bytes` and `sent_bytes` of one exchange, and the `error` on this rank, which is `norm(input -
+            decompressed) / norm(input)`.
+
+        Examples:
             >>> grace = grace_from_params("topk:0.5")
             >>> asked = grace.report()
             >>> mean = grace.step(torch.tensor([3.0, -4.0]), "weight")
@@ -239,12 +266,14 @@ class Communicator:
         return report_of(session.ledger, session.specs(), self._plans(), self._read_store().method)
 
     def stateful(self) -> Stateful:
-        """What to give `torch.distributed.checkpoint`, under one key on all ranks. It loads on any number of ranks.
+        """Returns an object through which `torch.distributed.checkpoint` saves and loads the compression state.
+
+        Put it in the outermost dict, under the same key on all ranks. The checkpoint loads on any number of ranks.
 
         Raises:
-            SettingsError: The object is not from `grace_dl.dist`.
+            SettingsError: This grace object is not from `grace_dl.dist`.
 
-        Example:
+        Examples:
             >>> import tempfile, torch.distributed.checkpoint as dcp
             >>> grace, resumed = grace_from_params("topk:0.5"), grace_from_params("topk:0.5")
             >>> mean = grace.step(torch.tensor([1.0, -3.0]), "weight")
@@ -257,36 +286,62 @@ class Communicator:
         return self.framework.stateful(self)
 
     def shared_weights(self) -> ContextManager[None]:
-        """With `every`: a context in which the model holds the weights that all ranks share, to evaluate or export.
+        """Returns a context manager in which the model holds the weights that all ranks share.
 
-        It does not communicate, so one rank may use it alone. Where gradients are exchanged it does nothing.
+        With `every`, each rank's weights differ a little from the others'. Evaluate or export inside this context. On
+        exit the rank gets its own weights back. It does not communicate, so one rank may use it alone. Without `every`
+        it does nothing.
 
-        Example:
-            >>> with grace_from_params("topk:0.5").shared_weights():
-            ...     pass
+        Raises:
+            GraceError: An optimizer step or `settle()` was called inside the context.
+
+        Examples:
+            >>> from grace_dl.dist import enable
+            >>> model = torch.nn.Linear(100, 10)
+            >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            >>> grace = enable(model, "topk:0.01,every=10", optimizer)
+            >>> model(torch.ones(100)).sum().backward()
+            >>> optimizer.step()
+            >>> with grace.shared_weights():
+            ...     exported = model.weight.clone()
+            >>> torch.equal(exported, model.weight)  # This rank's step has not been exchanged yet.
+            False
         """
         return nullcontext()
 
     def settle(self) -> None:
-        """With `every`, called on all ranks: sends all that is unsent, after which the ranks' weights are identical.
+        """Sends all updates that are still unsent, which makes the weights identical on all ranks.
 
-        It costs one dense exchange. Where gradients are exchanged it does nothing.
+        With `every`, call it on all ranks when training ends. It costs one uncompressed exchange. Without `every` it
+        does nothing.
 
         Raises:
-            DisagreementError: Another rank is in a round instead, since it takes more steps.
-            TransportError: Another rank does not answer within `timeout`.
+            DisagreementError: Another rank has taken more steps, and is exchanging updates instead.
+            TransportError: Another rank did not answer within `timeout`.
 
-        Example:
-            >>> grace_from_params("topk:0.5").settle()
+        Examples:
+            >>> from grace_dl.dist import enable
+            >>> model = torch.nn.Linear(100, 10)
+            >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            >>> grace = enable(model, "topk:0.01,every=10", optimizer)
+            >>> model(torch.ones(100)).sum().backward()
+            >>> optimizer.step()
+            >>> grace.settle()
+            >>> with grace.shared_weights():
+            ...     shared = model.weight.clone()
+            >>> torch.equal(shared, model.weight)
+            True
         """
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's residuals and counters.
+        """Returns a copy of this rank's compression state, such as its residuals and counters.
+
+        Call it between steps. One rank may call it alone. To save all ranks' state, use `gather_state_dict`.
 
         Raises:
-            GraceError: A step is under way, or an earlier one failed halfway.
+            GraceError: A step is under way, or an earlier step failed halfway.
 
-        Example:
+        Examples:
             >>> grace_from_params("topk:0.5").state_dict()["compressor"]
             'topk'
         """
@@ -295,12 +350,15 @@ class Communicator:
         return checkpoint.seal(store, [checkpoint.capture(store)])
 
     def gather_state_dict(self) -> dict[str, Any]:
-        """Called on all ranks: every rank's state, which loads on any number of ranks.
+        """Returns the compression state of all ranks, which loads on any number of ranks.
+
+        Call it on all ranks, between steps. Each gets the whole state, so only one needs to save it.
 
         Raises:
-            GraceError: As `state_dict`, or another rank does not answer within `timeout`.
+            GraceError: A step is under way, or an earlier step failed halfway.
+            TransportError: Another rank did not answer within `timeout`.
 
-        Example:
+        Examples:
             >>> len(grace_from_params("topk:0.5").gather_state_dict()["ranks"])
             1
         """
@@ -313,15 +371,15 @@ class Communicator:
         return checkpoint.seal(store, ranks)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replaces the residuals and counters.
+        """Restores the compression state. Settings are not restored, so build the object as in the saved run.
 
         Args:
             state: What `state_dict` or `gather_state_dict` returned.
 
         Raises:
-            CheckpointError: It is damaged, or of another method or model. Nothing has changed then.
+            CheckpointError: The state is damaged, or was saved with another method or model. Nothing changes.
 
-        Example:
+        Examples:
             >>> grace, resumed = grace_from_params("topk:0.5"), grace_from_params("topk:0.5")
             >>> mean = grace.step(torch.tensor([1.0, -3.0]), "weight")
             >>> resumed.load_state_dict(grace.state_dict())
@@ -335,18 +393,20 @@ class Communicator:
         self._grace_session.damage = None
 
     def step(self, tensor: Tensor, name: str) -> Tensor:
-        """The ranks' mean as a new tensor. It waits for them, so all must make such calls in the same order.
+        """Compresses and exchanges one gradient, and returns the mean over all ranks as a new tensor.
+
+        It waits for the other ranks, so all ranks must make these calls in the same order.
 
         Args:
-            tensor: This rank's gradient, which is left as it is.
-            name: The same in every step and on every rank. The residual is kept under it.
+            tensor: This rank's gradient. It is not modified.
+            name: The tensor's name, the same in every step and on every rank. Its residual is kept under this name.
 
         Raises:
             DisagreementError: The ranks differ in their settings or tensors.
-            TransportError: Another rank does not answer within `timeout`.
-            GraceError: The tensor cannot be exchanged.
+            TransportError: Another rank did not answer within `timeout`.
+            GraceError: The tensor cannot be exchanged, as when it does not hold floats.
 
-        Example:
+        Examples:
             >>> grace_from_params("topk:0.5").step(torch.tensor([1.0, -3.0]), "weight")
             tensor([ 0., -3.])
         """
@@ -358,12 +418,18 @@ class Communicator:
         return self.framework.to_tensor(array, tensor)
 
     def step_all(self, named_tensors: NamedTensors) -> list[Tensor]:
-        """`step` for many tensors at once, with the same errors.
+        """Like `step`, for many gradients at once. They are sent together in buckets, which is faster.
 
         Args:
-            named_tensors: Pairs of a name and a gradient, in the same order on all ranks.
+            named_tensors: `(name, gradient)` pairs or a dict, in the same order on all ranks.
 
-        Example:
+        Returns:
+            The means over all ranks, in the same order.
+
+        Raises:
+            GraceError: As for `step`.
+
+        Examples:
             >>> grace_from_params("signsgd").step_all({"weight": torch.tensor([0.2, -3.0]), "bias": torch.tensor(5.0)})
             [tensor([ 1., -1.]), tensor(1.)]
         """
@@ -374,13 +440,19 @@ class Communicator:
         return [Communicator.step(self, tensor, name) for name, tensor in named]
 
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:
-        """Starts a gradient's exchange, and returns the arguments of `receive_step`. Either raises as `step` does.
+        """Starts the exchange of one gradient. Finish it with `receive_step`.
 
         Args:
-            tensor: This rank's gradient. Leave it alone until `receive_step`, which may write the mean into it.
-            name: As for `step`.
+            tensor: This rank's gradient. Do not change it until `receive_step`, which may write the mean into it.
+            name: The tensor's name, the same in every step and on every rank.
 
-        Example:
+        Returns:
+            The two arguments for `receive_step`.
+
+        Raises:
+            GraceError: As for `step`, or this name was sent before and its result has not been received.
+
+        Examples:
             >>> grace = grace_from_params("topk:0.5")
             >>> sent = grace.send_step(torch.tensor([1.0, -3.0]), "weight")
             >>> grace.receive_step(*sent)
@@ -417,13 +489,16 @@ class Communicator:
         return handles, compressed.ctx
 
     def receive_step(self, handles: Any, ctx: Any) -> Tensor:
-        """Waits for the ranks' mean. It raises as `step` does, and if a registered tensor has not been sent.
+        """Waits for an exchange that `send_step` started, and returns the mean over all ranks.
 
         Args:
-            handles: The first of what `send_step` returned.
-            ctx: The second.
+            handles: The first value that `send_step` returned.
+            ctx: The second value that `send_step` returned.
 
-        Example:
+        Raises:
+            GraceError: As for `step`, or a registered tensor has not been sent in this step.
+
+        Examples:
             >>> grace = grace_from_params("fp16")
             >>> grace.receive_step(*grace.send_step(torch.ones(2), "weight"))
             tensor([1., 1.])
@@ -432,17 +507,39 @@ class Communicator:
         return result if scale == 1 else result * scale
 
     def async_send(self, tensors: Sequence[Tensor], name: str) -> Any:
-        """For a subclass to define: starts sending the payload `tensors`, and returns what `wait_receive` needs."""
+        """For a subclass to define: starts sending one gradient's payload.
+
+        Args:
+            tensors: The payload that `compress` returned.
+            name: The gradient's name.
+
+        Returns:
+            Any value. It is passed to `wait_receive` as `handles`.
+        """
         return _Deferred(tensors, name)
 
     def wait_receive(self, handles: Any, ctx: Any) -> Tensor:
-        """For a subclass to define: the decompressed mean, given what `async_send` and `compress` returned."""
+        """For a subclass to define: waits for all ranks' payloads, and returns their decompressed mean.
+
+        Args:
+            handles: What `async_send` returned.
+            ctx: The context that `compress` returned, to pass to `decompress`.
+        """
         if not (isinstance(handles, _Deferred) and defined_by_user(self, Communicator, ["send_receive"])):
             raise GraceError(f"{type(self).__name__} must define async_send and wait_receive, or send_receive.")
         return self._send_receive(handles.tensors, handles.name, ctx)
 
     def send_receive(self, tensors: Sequence[Tensor], name: str, ctx: Any) -> Tensor:
-        """For a subclass to define in place of those two: exchanges a payload, and returns the decompressed mean."""
+        """For a subclass to define instead of `async_send` and `wait_receive`: does both in one blocking call.
+
+        Args:
+            tensors: The payload that `compress` returned.
+            name: The gradient's name. In TensorFlow this method has no such argument.
+            ctx: The context that `compress` returned, to pass to `decompress`.
+
+        Returns:
+            The mean of all ranks' decompressed payloads.
+        """
         return self.wait_receive(self.async_send(tensors, name), ctx)
 
     def elastic_memory(self) -> ElasticMemory:

@@ -13,7 +13,15 @@ from grace_dl.state.store import StateStore
 
 
 class Off(Allreduce):
-    """Compression is off: the wrappers install nothing, and `step` gives the plain mean. Only that communicates."""
+    """The grace object of the spec "off", whose calls are harmless so that your script needs no branch.
+
+    Passing it to `enable`, `register_hook` or `DistributedOptimizer` installs no compression. `step` and the other
+    calls that exchange a gradient return the plain mean, and only they communicate. Its state is empty.
+
+    Examples:
+        >>> grace_from_params("off").is_off
+        True
+    """
 
     #: As on `auto`, before it has chosen.
     choice = None
@@ -29,21 +37,21 @@ class Off(Allreduce):
         return True
 
     def choose_again(self) -> None:
-        """There is nothing to choose."""
+        """Does nothing. It exists so that a script written for `auto` also runs with compression off."""
 
     def _read_policy(self, store: StateStore) -> Policy:
         """All tensors go dense anyway, so no rule can miss its aim."""
         return super()._read_policy(store)._replace(skip=Selector())
 
     def state_dict(self) -> dict[str, Any]:
-        """An empty state, which any grace object loads."""
+        """Returns an empty state, which any grace object can load."""
         return checkpoint.empty(self._read_store())
 
     def gather_state_dict(self) -> dict[str, Any]:
         return self.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        """Keeps nothing. Warns if the state holds gradient that was not sent."""
+        """Discards the state, with a warning if it holds residuals."""
         if state is None or (isinstance(state, dict) and not state):
             return
         loaded = checkpoint.verified(self.framework, state)

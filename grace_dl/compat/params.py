@@ -1,4 +1,10 @@
-"""Reads the dicts and strings that describe a grace object."""
+"""Reads the dicts and strings that describe a grace object.
+
+In a string, names ignore case and hyphens (`Top-K`). A value may be written as `1%`, `1e-2`, `2^-10`, `1.5k` or
+`false`, with or without quotes. Semicolons, spaces and new lines separate settings as commas do. A string may also hold
+a dict, as JSON or as Python prints it. An unknown or repeated key, or an ambiguous number such as `0,01`, raises a
+`SettingsError`. A dict ignores the settings of other methods.
+"""
 
 from __future__ import annotations
 

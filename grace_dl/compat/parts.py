@@ -1,4 +1,27 @@
-"""The base classes of compressors and memories, and where their state is found."""
+"""The base classes of compressors and memories, and where their state is found.
+
+**What your classes receive.** They get a copy of the gradient, in float32 if it was in half precision, and divided by
+the loss scale under `use_scaler`. If the gradient is not finite they get zeros, and the result is NaN on every rank. In
+PyTorch the copy is on the gradient's device, and so is a built-in memory. Payloads travel through the host, which waits
+once per tensor to learn whether it is finite.
+
+**Built-in memories with your compressor.** `DgcMemory` treats the entries that decompress to nonzero as sent.
+`EFSignSGDMemory` multiplies by `lr`, and leaves the division to your `aggregate`.
+
+**Subclasses of built-in classes.** Their state is in GRACE's attributes, as dicts of tensors: `residuals`, DGC's
+`gradients`, Signum's `momentums` and PowerSGD's `q_memory`. Their `ctx` is opaque. Their payloads are:
+
+| compressor | `tensors` |
+|---|---|
+| `none`, `fp16`, `bf16` | the cast tensor |
+| `topk` without `bits`, `dgc`, `threshold` | the values, and their flat int32 positions |
+| `randomk` | the values |
+| the others | packed int32 words and scales, as `field_types` says in each file of `grace_dl/methods/` |
+
+In a subclass of `TopKCompressor`, `bits` is the built-in setting only if it was passed to that constructor. When its
+`compress` is called directly, PowerSGD does one iteration on the rank's own matrix, and the ranks' factors are
+gathered.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +36,17 @@ class Part:
 
 
 class Compressor(Part, ABC):
-    """Turns a tensor into a payload and back.
+    """The base class of compressors, which turn a gradient into a smaller payload and back.
 
-    Another rank's payload is decompressed with this rank's `ctx`, so what depends on the gradient must be in the
-    payload. A method that returns something else than it should makes the step raise a `GraceError` that names it.
+    Define `compress` and `decompress`. Other ranks' payloads are decompressed with this rank's `ctx`, so anything that
+    depends on the gradient's values, such as a scale, must be in the payload. If one of your methods returns the wrong
+    type or shape, the step raises a `GraceError` that names it.
 
     Args:
-        average: False if `aggregate` gives the final result, which is then not divided by the number of ranks.
-        tensors_size_are_same: False if payloads can differ in size between ranks.
+        average: Whether the result of `aggregate` is divided by the number of ranks. Pass False if it is final.
+        tensors_size_are_same: Whether a payload has the same size on all ranks. Pass False if it can differ.
 
-    Example:
+    Examples:
         >>> from grace_dl.dist import Compressor
         >>> from grace_dl.dist.communicator.allgather import Allgather
         >>> from grace_dl.dist.memory.none import NoneMemory
@@ -44,23 +68,42 @@ class Compressor(Part, ABC):
 
     @abstractmethod
     def compress(self, tensor: Tensor, name: str) -> tuple[Sequence[Tensor], Any]:
-        """Takes a gradient and its name. Returns the tensors to send, and a context that stays on this rank."""
+        """Compresses one gradient.
+
+        Args:
+            tensor: The gradient, after the memory's `compensate`.
+            name: Its name, the same in every step.
+
+        Returns:
+            A pair: the payload, which is a list of tensors to send, and a context of any type, such as the gradient's
+            shape. The context stays on this rank and is passed to `decompress`.
+        """
 
     @abstractmethod
     def decompress(self, tensors: Sequence[Tensor], ctx: Any) -> Tensor:
-        """The tensor that one rank's payload `tensors` stands for."""
+        """Turns one rank's payload back into a tensor of the gradient's shape.
+
+        Args:
+            tensors: The payload, from this rank or another.
+            ctx: The context that `compress` returned on this rank.
+        """
 
     def aggregate(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Combines the ranks' decompressed tensors."""
+        """Combines the ranks' decompressed tensors into one. By default it returns their sum.
+
+        Args:
+            tensors: One decompressed tensor for each rank.
+        """
         return sum(tensors[1:], tensors[0])
 
 
 class Memory(Part, ABC):
-    """Carries what compression left out into later steps. That is called error feedback.
+    """The base class of error feedback, which adds what compression left out (the residual) to later gradients.
 
-    Keep state in dicts keyed by the tensor's name: those are saved in checkpoints, and put back if a step fails.
+    Define `compensate`, and usually `update`. Keep your state in dicts keyed by the tensor's name. Such dicts are saved
+    in checkpoints, and restored if a step fails.
 
-    Example:
+    Examples:
         >>> from grace_dl.dist import Memory
         >>> class Residual(Memory):
         ...     def __init__(self):
@@ -77,12 +120,25 @@ class Memory(Part, ABC):
 
     @abstractmethod
     def compensate(self, tensor: Tensor, name: str) -> Tensor:
-        """The tensor to compress in place of the gradient."""
+        """Returns the tensor to compress, which is usually the gradient plus its residual.
+
+        Args:
+            tensor: The gradient.
+            name: Its name, the same in every step.
+        """
 
     def update(  # noqa: B027
         self, tensor: Tensor, name: str, compressor: Compressor, tensor_compressed: Sequence[Tensor], ctx: Any
     ) -> None:
-        """Called with the compensated tensor and its payload."""
+        """Called after compression, to store the new residual. By default it does nothing.
+
+        Args:
+            tensor: What `compensate` returned.
+            name: The gradient's name.
+            compressor: The compressor, whose `decompress` shows what was sent.
+            tensor_compressed: The payload that `compress` returned.
+            ctx: The context that `compress` returned.
+        """
 
 
 def walk(path: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,42 @@
-"""The grace object of a spec with `every`. It exchanges the optimizer's weight updates, and no gradients."""
+"""The grace object of a spec with `every`. It exchanges the optimizer's weight updates, and no gradients.
+
+**Weights.**
+
+- The shared weights are float32 for a half-precision model, and a further float32 copy keeps what rounding removed from
+  the outer steps. For a float64 model they are float64, but updates are sent as float32.
+- A weight that is not finite is sent as no change, and never reaches the shared weights. It stays so on its rank until
+  `settle()` or a load. On the CPU that rank warns.
+- After `load_state_dict` or `broadcast_parameters`, the shared weights and the outer momentum restart from the loaded
+  tensors, unless you also load the grace object's state. If the ranks load different weights, or only some load any,
+  the first of those ranks prevails within two rounds. Loading other weights and then your own again, between two steps,
+  changes nothing.
+- Any other change, including a bare `dist.broadcast`, counts as that rank's update.
+- A frozen parameter is not sent until it is unfrozen on all ranks. A tied parameter is sent once. Two parameters that
+  share only part of their storage are refused.
+
+**Wrappers.**
+
+- A DDP wrapper that was given to `enable` averages no gradients and broadcasts no buffers. A copy of it is plain DDP.
+  `join()`, `delay_all_reduce_named_params` and `ZeroRedundancyOptimizer` are refused.
+- `synchronize()` on a wrapped optimizer does nothing. On Horovod and BytePS, each optimizer needs its own grace object.
+- With `overlap`, on a GPU or with PyTorch on Horovod, a round waits until all ranks have reached it. Only its payload
+  travels while training continues.
+- `enable` with `"off"`, or with a spec for gradients, calls `settle()` and ends the exchange of updates.
+- A copy or a pickle of the grace object has the state, but follows no optimizer until you pass it to `enable`.
+- Ranks may call `settle()` after different steps of one round. `state_dict()` waits for a round that is in flight, and
+  one rank may call it alone.
+
+**Methods.** `powersgd` gathers each rank's own factors here, so its traffic grows with the number of ranks. These are
+refused:
+
+| refused | reason |
+|---|---|
+| `signsgd`, `signum` | A majority vote is not the mean update. |
+| `terngrad`, and `qsgd` with `quantum_num` up to the root of `bucket_size` | Their noise would grow each round. |
+| the `dgc` memory, `beta`, `gamma`, a memory of your own | There is no residual for them to act on. |
+| `communicator=alltoall` | No rank's weights could keep the error of its second compression. |
+| the method `auto` | It chooses among methods for gradients. |
+"""
 
 from __future__ import annotations
 
@@ -32,22 +70,28 @@ def _scheme_of(method: Method, specs: Sequence[Spec], rank: int, world: int) -> 
 
 
 class Updates(Bucketed):
-    """Lets each rank step its own optimizer, and every so many steps exchanges what that has done to the weights.
+    """The grace object of a spec with `every`, which exchanges weight updates instead of gradients.
+
+    Each rank steps its own optimizer on its own gradients. Every `every` steps, in a round, the ranks compress and
+    average the changes to their weights. Pass the object to `enable` with the optimizer, or to `DistributedOptimizer`.
+    The calls that exchange gradients, such as `step`, raise a `SettingsError`.
 
     Args:
         compressor: An object with `compress` and `decompress`.
-        memory: A built-in one, which is not used: what is not sent stays in the weights.
-        every: The optimizer's steps between two rounds, or "auto" to follow the link.
-        outer_lr: What the ranks' mean update is multiplied by. The default follows the optimizer and the ranks.
-        outer_momentum: Nesterov momentum on that mean.
-        overlap: Whether training goes on while a round travels. It is then applied one round later.
+        memory: A built-in memory. It is not used, because what is not sent stays in the rank's weights.
+        world_size: Optional. If given, it is checked against the real number of ranks.
+        every: The number of optimizer steps between two rounds, or "auto" to choose it from the network's speed.
+        outer_lr: The factor by which the ranks' mean update is multiplied. The default depends on the optimizer and the
+            number of ranks.
+        outer_momentum: Nesterov momentum on the mean update. There is none by default.
+        overlap: Whether training continues while a round is being sent. Its result is then applied one round later.
         communicator: "allreduce", "allgather" or "broadcast". The default suits the compressor.
-        settings: Those of `Allgather`.
+        settings: The settings of every method, such as `skip` and `timeout`. See `Bucketed`.
 
     Raises:
-        SettingsError: A setting is out of range, or the method does not suit updates.
+        SettingsError: A setting is out of range, or the method or the framework does not support `every`.
 
-    Example:
+    Examples:
         >>> grace_from_params("topk:0.01,bits=2,every=10").every
         10
     """
@@ -93,14 +137,14 @@ class Updates(Bucketed):
 
     @property
     def choice(self) -> Decision | None:
-        """What `every=auto` chose, from the same step on all ranks. Its `spec` is such as "every=4"."""
+        """The interval that `every=auto` chose, with a `spec` such as "every=4". None until it has chosen."""
         choice = self._exchange.state.choice
         return Decision(f"every={choice[0]}", *choice[1:]) if choice and self.every == "auto" else None
 
     def choose_again(self) -> None:
-        """Has `every=auto` measure anew. Call it on all ranks between the same two steps.
+        """Makes `every=auto` measure and choose again. Call it on all ranks between the same two steps.
 
-        Example:
+        Examples:
             >>> grace_from_params("topk:0.01,every=auto").choose_again()
         """
         self._exchange.choose_again()

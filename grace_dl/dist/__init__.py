@@ -50,16 +50,23 @@ def register_hook(ddp_model: nn.Module, grace: str | Mapping[str, Any] | None) -
 @overload
 def register_hook(ddp_model: nn.Module, grace: _Grace) -> _Grace: ...
 def register_hook(ddp_model: nn.Module, grace: Any) -> Any:
-    """Compresses a DistributedDataParallel model's gradients during backward. Returns the grace object.
+    """Compresses the gradients of a `DistributedDataParallel` model during the backward pass.
+
+    Call it on all ranks of the model's process group. For `fully_shard`, or a spec with `every`, use `enable`.
 
     Args:
-        ddp_model: The wrapped model, compiled or not. Call this on all ranks of its process group.
-        grace: A grace object, or a string or dict that describes one. With None, "" or "off" the model is left alone.
+        ddp_model: The model wrapped in DDP, with or without `torch.compile`.
+        grace: A spec such as "topk:0.01", a dict of settings, or a grace object. With None, "" or "off" the model is
+            left unchanged.
+
+    Returns:
+        The grace object, for statistics and checkpoints.
 
     Raises:
-        SettingsError: The spec cannot be read, or DDP is in a mode that takes no hook.
+        SettingsError: The spec is invalid or has `every`, the model is not wrapped in DDP or has a communication hook
+            already, or DDP is in a mode that allows no hook.
 
-    Example:
+    Examples:
         >>> from grace_dl.dist import register_hook
         >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(100, 10))
         >>> grace = register_hook(model, "topk:0.01")
@@ -88,21 +95,28 @@ def _warn_if_nothing_averages(model: nn.Module, group: Any) -> None:
 
 
 def enable(model: nn.Module, spec: Any = None, optimizer: Any = None, group: Any = None) -> GraceObject:
-    """Turns compression on for a model, and returns the grace object. Call it on all ranks.
+    """Turns compression on for a PyTorch model. Call it on all ranks, after wrapping or sharding the model.
 
     Args:
-        model: Under DistributedDataParallel or `fully_shard`, compiled or not. With `every`, a plain module will do.
-        spec: A string or dict that describes a grace object, or such an object. With None, the environment variable
-            GRACE_DL gives the string. Without that, or with "" or "off", nothing is compressed, and an earlier
-            exchange of this model's updates is settled and ended.
-        optimizer: For `every`: the optimizer, or a list of them, in which the last one's steps are counted.
-        group: Under `fully_shard`: the replicas, across which it then compresses, or averages densely when off.
-            For `every` on another model: the process group. The default is DDP's own, or else all ranks.
+        model: A model under `DistributedDataParallel` or `fully_shard`, with or without `torch.compile`. If the spec
+            has `every`, a plain module works too.
+        spec: A spec such as "topk:0.01,bits=2,every=1", a dict of settings, or a grace object. With None, the spec is
+            read from the environment variable `GRACE_DL`. If that is unset, or the spec is "" or "off", nothing is
+            compressed, and an earlier exchange of this model's updates is settled and ended.
+        optimizer: The model's optimizer, which a spec with `every` needs. For several, pass a list in the order in
+            which they step. The last one's steps are counted.
+        group: Under `fully_shard`, the process group of the replicas. Traffic between them is compressed, or averaged
+            uncompressed when compression is off. For `every` on any other model, the ranks that exchange updates: by
+            default DDP's process group, or else all ranks.
+
+    Returns:
+        The grace object, for statistics and checkpoints. When compression is off its calls are harmless, so your script
+        needs no branch.
 
     Raises:
-        SettingsError: The spec cannot be read, or does not go with this model or optimizer.
+        SettingsError: The spec is invalid, or does not work with this model, optimizer or group.
 
-    Example:
+    Examples:
         >>> from grace_dl.dist import enable
         >>> model = torch.nn.Linear(100, 10)
         >>> optimizer = torch.optim.AdamW(model.parameters())
@@ -139,21 +153,30 @@ def will_it_pay(
     specs: Sequence[str] | None = None,
     group: Any = None,
 ) -> Forecast:
-    """Measures the link and a training step, and prints the step to expect with each spec. Call it on all ranks.
+    """Predicts whether compression will speed up your training, and which spec to use. Call it on all ranks.
 
-    It works on a copy, so the model, the optimizer and the random state stay as they are.
+    It measures the network and a training step, and rank 0 prints the expected step time for each spec. It works on a
+    copy of the model, so your model, optimizer and random state do not change.
 
     Args:
-        model: The module, under DistributedDataParallel or not.
-        loss: Takes the copy, runs it on one batch, and returns the loss.
-        optimizer: The torch optimizer. Without it, its time is left out, and so are specs with `every`.
-        specs: Those to try, the gentlest first. The default is the four that docs/choosing.md leads with.
-        group: The process group. The default is DDP's own, or else all ranks.
+        model: The model, with or without `DistributedDataParallel`. It must not be sharded yet.
+        loss: A function that takes the copy of the model, runs it on one batch and returns the loss, without calling
+            `backward()`.
+        optimizer: The torch optimizer. Without it, the optimizer's time is not counted, and the default specs with
+            `every` are left out.
+        specs: The specs to try, in your order of preference. No compression is tried before them, and the first
+            choice within 15% of the fastest is recommended. The default is "fp16", "topk:0.01,bits=2,every=1",
+            "powersgd:4" and "topk:0.03,bits=2,every=10,overlap=true".
+        group: The process group to measure. The default is DDP's, or else all ranks.
+
+    Returns:
+        The recommended spec and the expected times, the same on all ranks.
 
     Raises:
-        SettingsError: A spec cannot be read, the model is sharded, or the loss is not of the copy.
+        SettingsError: A spec is invalid or uses `auto`, the model is sharded or cannot be copied, the optimizer is
+            wrapped or is `LBFGS`, or `loss` does not use the copy that it is given.
 
-    Example:
+    Examples:
         >>> from grace_dl.dist import will_it_pay
         >>> model, batch = torch.nn.Linear(100, 10), torch.ones(8, 100)
         >>> found = will_it_pay(model, lambda copy: copy(batch).sum(), specs=["fp16"])  # doctest: +ELLIPSIS

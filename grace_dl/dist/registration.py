@@ -1,6 +1,23 @@
-"""Gives a DistributedDataParallel model the hook, unless it is in a mode that no hook can serve.
+"""Registers the compression hook on a DistributedDataParallel model, or refuses a mode that allows no hook.
 
 DDP compares a hook's annotations with real classes, so this module does not postpone them.
+
+These options of DDP work with the hook:
+
+- With `find_unused_parameters`, a parameter that only some ranks use counts as zero on the others. A parameter that no
+  rank uses keeps its `.grad` and its residual. With `static_graph`, the same holds for the parameters that no rank used
+  in the first step.
+- With `skip_all_reduce_unused_params`, skipped buckets are not sent, and the others are sent after the backward pass.
+- Under `join()`, a rank that has joined contributes zeros, plus what is left in its residuals. With
+  `divide_by_initial_world_size=False`, gradients are sent after the backward pass.
+- `gradient_as_bucket_view`, `batched_grad_copy`, DDP's bucket sizes and activation checkpointing do not change the
+  result. Compression uses buckets of its own, whose size is `bucket_mb`.
+- With `process_group` or `device_mesh`, the exchange runs among that group's ranks.
+- Parameters in `delay_all_reduce_named_params` and ignored parameters are left to DDP. Sparse embeddings and complex
+  parameters use PyTorch's all-reduce. None of these is compressed or counted in `stats()`.
+
+A copy of the model, as made by `copy.deepcopy`, `AveragedModel` or `torch.save(model)`, has no hook and loads without
+grace_dl. If the model holds its grace object, that is copied too, and works once you pass it to `register_hook`.
 """
 
 import weakref

@@ -1,4 +1,17 @@
-"""Turns compression on for a model under `fully_shard`: for its reduce-scatter, or across its replicas."""
+"""Turns compression on for a model under `fully_shard`: for its reduce-scatter, or across its replicas.
+
+Across replicas, a method treats each shard as a whole tensor. Top-k selects within the shard, a size in `skip` is the
+shard's size, and `report()` and `stats()` describe this rank's shards. `auto` and `every=auto` choose separately for
+each shard's replicas. Gradients are exchanged after the backward pass, so clipping sees their mean.
+`set_requires_gradient_sync(False)` and `set_requires_all_reduce(False)` postpone the exchange. A factor from
+`set_gradient_divide_factor` divides the sum over all ranks, as it does on PyTorch's own hybrid mesh. A hook of your own
+in `set_all_reduce_hook` is refused.
+
+In a compressed reduce-scatter, each rank sends every other rank the rows that belong to it. `powersgd`, `randomk`,
+`dgc`, methods whose payload varies in size, and your own compressors exchange whole tensors instead, as under DDP. If a
+parameter gets no gradient, its module is sent uncompressed in that step, with a warning. To avoid that, freeze the
+parameter or call `set_reduce_scatter_unused_params(True)`. Only sharding by the first dimension is supported.
+"""
 
 from __future__ import annotations
 

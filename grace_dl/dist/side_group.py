@@ -1,4 +1,10 @@
-"""The process group on which DDP's hooks exchange gradients."""
+"""The process group on which DDP's hooks exchange gradients.
+
+The first hook on a process group creates a second group with the same ranks, back end and timeout. All hooks on the
+first group share it. A subgroup on MPI, or under `init_process_group(device_id=...)`, cannot create a group without the
+job's other ranks. There the hook uses the model's own group, and the backward pass waits until the ranks have compared
+their settings. Elsewhere it pauses for at most 50 ms per step, and sends later if the comparison is not done.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,17 @@
-"""All that differs between the ranks, for checkpoints that keep the model and the optimizer only once.
+"""Saves what differs between the ranks, for checkpoints that hold only one copy of the model and the optimizer.
 
 With gradients that is the grace object's state. With updates it is also each rank's weights, optimizer and loss scale.
+
+`stateful()` and the trainers save one dict for each rank:
+
+| key | contents |
+|---|---|
+| `format`, `grace` | 1, and that rank's `state_dict()` |
+| `layout` | the rank's replica and shard, the number of each, and the dimension along which each tensor is sharded |
+| `weights`, `optimizers`, `scaler` | the rank's own, with `every` and after the first step |
+
+`stateful()` gathers these on every rank's host, uncompressed, before `async_save` returns. PowerSGD's warm start is
+lost when the shards change.
 """
 
 from __future__ import annotations

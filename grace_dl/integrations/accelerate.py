@@ -20,18 +20,27 @@ if TYPE_CHECKING:
 
 
 def enable(accelerator: Accelerator, model: torch.nn.Module, spec: Any = None, optimizer: Any = None) -> GraceObject:
-    """Turns compression on for a prepared model, and returns the grace object. On one process it does nothing.
+    """Turns compression on for a model under Accelerate. On a single process it does nothing.
+
+    Call it on all ranks, after `accelerator.prepare` and before `accelerator.load_state`.
 
     Args:
-        accelerator: Its `save_state` and `load_state` then carry every rank's state, and its `log` the bytes saved.
-        model: As `prepare` has returned it.
-        spec: As for `grace_dl.dist.enable`. With None, the environment variable GRACE_DL gives it.
-        optimizer: For `every`: the optimizer, or a list of them. The default is the prepared ones that train the model.
+        accelerator: The accelerator. Its `save_state` and `load_state` then include every rank's compression state, and
+            its `log` adds the bytes sent and saved.
+        model: The model that `prepare` returned.
+        spec: A spec such as "topk:0.01,bits=2,every=1", a dict of settings, or a grace object. With None, the spec is
+            read from the environment variable `GRACE_DL`, and compression is off if that is unset.
+        optimizer: For a spec with `every`: the optimizer, or a list of them. The default is the prepared optimizers
+            that train the model.
+
+    Returns:
+        The grace object.
 
     Raises:
-        SettingsError: The spec cannot be read, or the accelerator uses DeepSpeed, FSDP or anything else but DDP.
+        SettingsError: The spec is invalid, the model has not been prepared, or the accelerator uses something other
+            than DDP, such as DeepSpeed or FSDP.
 
-    Example:
+    Examples:
         >>> from accelerate import Accelerator
         >>> from grace_dl.integrations.accelerate import enable
         >>> accelerator = Accelerator()

@@ -22,17 +22,25 @@ _AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
 
 
 class GraceCallback(Callback):
-    """Turns compression on for a trainer's `fit`. Its `grace` is the grace object. On one process it does nothing.
+    """A Lightning callback that turns compression on during `fit`. On a single process it does nothing.
 
     Args:
-        spec: As for `grace_dl.dist.enable`. With None, the environment variable GRACE_DL gives it.
+        spec: A spec such as "topk:0.01,bits=2,every=1", a dict of settings, or a grace object. With None, the spec is
+            read from the environment variable `GRACE_DL`, and compression is off if that is unset.
+
+    Attributes:
+        grace: The grace object.
 
     Raises:
-        SettingsError: The spec cannot be read. From `fit`: the strategy is DeepSpeed, FSDP or anything else but DDP.
+        SettingsError: The spec is invalid. `fit` raises it if the strategy is something other than DDP, such as
+            DeepSpeed or FSDP, or if a spec with `every` meets a callback that averages weights (EMA or SWA).
 
-    Example:
+    Examples:
+        >>> import lightning
         >>> from grace_dl.integrations.lightning import GraceCallback
-        >>> GraceCallback("topk:0.01,bits=2,every=1").grace.every
+        >>> callback = GraceCallback("topk:0.01,bits=2,every=1")
+        >>> trainer = lightning.Trainer(callbacks=[callback], logger=False)
+        >>> callback.grace.every
         1
     """
 

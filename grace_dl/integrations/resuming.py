@@ -1,4 +1,16 @@
-"""The grace state in a trainer's checkpoint. In a folder each rank has a file, so that saving sends nothing."""
+"""The grace state in a trainer's checkpoint. In a folder each rank has a file, so that saving sends nothing.
+
+| the checkpoint | how training resumes |
+|---|---|
+| has the same number of ranks | bit for bit, wherever the trainer alone does |
+| has another number of ranks | from the ranks' mean, with rank 0's optimizer |
+| was made without grace_dl | as at a first step |
+| is of another method, or its model was overwritten later | the same, with a warning that the residuals are dropped |
+| is loaded with compression off | as with the trainer alone, and the residuals are dropped |
+
+A rank that finds only other ranks' files warns, and starts with zero residuals. Transformers' `save_only_model` leaves
+the ranks' states out. So does a Lightning checkpoint of the weights alone, or one that is saved after an exception.
+"""
 
 from __future__ import annotations
 

@@ -18,16 +18,21 @@ if TYPE_CHECKING:
 
 
 def enable(trainer: Trainer, spec: Any = None) -> GraceObject:
-    """Turns compression on for a trainer, and returns the grace object. Call it before `trainer.train()`.
+    """Turns compression on for a Hugging Face `Trainer`. Call it on all ranks, before `trainer.train()`.
 
     Args:
-        trainer: On one process it is left as it is.
-        spec: As for `grace_dl.dist.enable`. With None, the environment variable GRACE_DL gives it.
+        trainer: The trainer. On a single process it is left unchanged.
+        spec: A spec such as "topk:0.01,bits=2,every=1", a dict of settings, or a grace object. With None, the spec is
+            read from the environment variable `GRACE_DL`, and compression is off if that is unset.
+
+    Returns:
+        The grace object.
 
     Raises:
-        SettingsError: The spec cannot be read, or the trainer uses DeepSpeed, FSDP or anything else but DDP.
+        SettingsError: The spec is invalid, compression is on for this trainer already, or the trainer uses something
+            other than DDP, such as DeepSpeed or FSDP.
 
-    Example:
+    Examples:
         >>> import tempfile, transformers
         >>> from grace_dl.integrations.transformers import enable
         >>> with tempfile.TemporaryDirectory() as folder:

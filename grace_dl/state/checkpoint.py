@@ -1,4 +1,29 @@
-"""The format of `state_dict()`: dicts, lists, numbers, strings and tensors, under a checksum."""
+"""The format of `state_dict()`: dicts, lists, numbers, strings and tensors, under a checksum.
+
+This is format 1. Loading it runs no code, and every later release reads it.
+
+| key | contents |
+|---|---|
+| `format`, `written_by` | 1, and the release that wrote it |
+| `compressor`, `memory` | their names in the catalogue, or the name of a user's class |
+| `layers` | optional: the same two names for each pattern |
+| `world_size` | the number of ranks when it was saved |
+| `ranks` | one entry, or one for each rank |
+| `updates` | only with `every`, where `memory` is `'weights' of every` |
+| `off` | optional: `True` if compression was off |
+| `checksum` | a CRC-32 of everything else |
+
+An entry of `ranks` has `rank`, `dense_bytes`, `sent_bytes`, `tensors` (each name's `shape`, `place` and `steps`),
+`state` and `parts`. `state` holds arrays such as `memory.residuals` by name, in float32 and without any loss scale.
+`parts` holds the `state_dict()` of each of a user's classes. The optional `residual_unit` is the `lr` in whose units
+`efsignsgd` keeps its residuals. A checkpoint without it must be resumed with the `lr` that wrote it. For a layer, the
+keys in `state` and `parts`, and `residual_unit`, start with `layers[PATTERN].`
+
+`updates` has `steps` and `choice`, and by name `shared`, `momentum` and `in_flight` (a `mean` and its `rule`). Each
+entry of `ranks` then has an `updates` too. It holds what the rank has `sent` in that round, the `rounding` of its
+half-precision weights, the `checksums` of the weights that those belong to, and the names that were `restarted` or
+`announced` after a load. A sparse `mean` or `sent` has `positions` and `values`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,21 @@
-"""Loads a checkpoint, often before the script has named its tensors or joined its job, and fits it to both later."""
+"""Loads a checkpoint. It is checked against the model and the number of ranks as soon as those are known.
+
+| saved by | loaded on | result |
+|---|---|---|
+| `gather_state_dict()` | the same number of ranks | each rank gets its own state |
+| `gather_state_dict()` | another number of ranks | every rank gets the mean of the residuals |
+| `state_dict()` | the rank that saved it | the rank gets its state |
+| `state_dict()` | the same rank of a smaller job | the same, with a warning that the other ranks' state is dropped |
+| `state_dict()` | another rank | the counters and PowerSGD's `Q`, zero residuals, and a warning |
+
+A checkpoint from another model is noticed at the first step if it was loaded before the optimizer existed. Ranks that
+loaded checkpoints of different steps also get their error then. A script that only calls `step()` never lists its whole
+model. There, a name with another shape is noticed at once, a renamed tensor starts with a zero residual and a warning,
+and a checkpoint with none of the script's names is refused at the second step, before any of it is used.
+
+A state that was saved with compression off loads into any object, as an empty state. An object that is off discards the
+state that it loads, and warns if that held residuals.
+"""
 
 from __future__ import annotations
 

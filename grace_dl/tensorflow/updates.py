@@ -1,4 +1,22 @@
-"""The exchange of updates for a Keras 3 optimizer, eagerly and in a graph."""
+"""The exchange of updates for a Keras 3 optimizer, eagerly and in a graph.
+
+- Each round averages the statistics of `BatchNormalization`, and other weights named `moving_*`, uncompressed. Other
+  untrained weights take rank 0's values at the start and in `settle()`. Local variables are left alone.
+- With gradient accumulation, `every` counts updates rather than batches.
+- Under a `LossScaleOptimizer`, a rank that overflows skips its step alone, and the step still counts. With accumulation
+  all ranks skip together, which costs one small all-reduce per batch.
+- After `set_weights`, `load_weights` or a broadcast, the shared weights restart from the new weights. To notice this,
+  wrapping extends `Layer.set_weights` and `Model.load_weights`.
+- Any other change counts as that rank's update. Examples are `assign`, the average that `use_ema` leaves after `fit`,
+  and a `tf.train.Checkpoint` without the optimizer. Call `broadcast_variables` to restart from such a change.
+- A second optimizer that gets the same grace object takes it over, and the first then raises an error. Optimizers that
+  train side by side need an object each.
+- Keras shows an optimizer only the variables that it trains. The model's other variables are found through the garbage
+  collector, so do not call `gc.freeze()` before the first step.
+
+In a graph, each update runs two host callbacks, which take about 0.1 ms together on a CPU. A round copies the weights
+that it changes once, and on a GPU it moves them to the host and back.
+"""
 
 from __future__ import annotations
 

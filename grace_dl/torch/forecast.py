@@ -40,13 +40,17 @@ _MOST_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Forecast:
-    """What `will_it_pay` has found. It is the same on all ranks."""
+    """The result of `will_it_pay`, the same on all ranks. It prints as a table.
 
-    #: The spec to use, which may be "off".
+    Attributes:
+        spec: The recommended spec, or "off" if compression will not pay.
+        seconds: The expected time of a training step, for "off" and for each spec.
+        computing: The time of a step without any communication, in seconds.
+        link: The measured network: `rate` in bytes a second, and `latency` in seconds.
+    """
+
     spec: str
-    #: The expected seconds of a step, for "off" and for each spec.
     seconds: dict[str, float]
-    #: Those of a step that sends nothing.
     computing: float
     link: Link
 
