@@ -37,7 +37,7 @@ def test_a_block_runs_and_keeps_the_ranks_together(outcomes, block, framework, u
         assert not np.array_equal(first.before, first.after), "it did not train"
 
 
-def test_the_readmes_example_sends_a_three_hundredth(outcomes):
-    block, *job = BLOCKS[0]
+def test_the_horovod_example_sends_a_three_hundredth(outcomes):
+    block, *job = next(each for each in BLOCKS if each[0].page == "horovod.md")
     for rank in outcomes(*job)[str(block)]:
         assert re.search(r"'steps': 1, 'dense_bytes': 4004000, 'sent_bytes': 13\d\d\d\b", rank.printed)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from support.launch import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: Its code is one script with edits, which has a test of its own.
+TUTORIAL = ROOT / "docs/tutorial.md"
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -39,6 +41,8 @@ def python_blocks():
     """Each with its framework and upstream: those that it imports, or else those of the block above it."""
     page = None
     for block in blocks("python"):
+        if block.page == TUTORIAL.name:
+            continue
         if block.page != page:
             page, framework, upstream = block.page, "torch", "horovod"
         imports = " ".join(re.findall(r"^(?:from|import) ([\w.]+)", block.code, re.MULTILINE))
@@ -46,3 +50,19 @@ def python_blocks():
         framework = next(iter(re.findall("torch|tensorflow|mxnet", imports)), framework)
         upstream = next(iter(re.findall("horovod|byteps", imports)), upstream)
         yield block, framework, upstream
+
+
+def tutorial_scripts():
+    """The tutorial's script as it stands at the end of each numbered section."""
+    scripts, script = {}, None
+    for number, section in re.findall(r"^## (\d+)\.(.*?)(?=^## |\Z)", TUTORIAL.read_text(), re.DOTALL | re.MULTILINE):
+        for language, code in _FENCED.findall(section):
+            if language == "python":
+                script = code
+            elif language == "diff":
+                lines = code.splitlines(keepends=True)
+                old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+                assert script.count(old) == 1, f"the script does not hold this exactly once:\n{old}"
+                script = script.replace(old, new)
+        scripts[int(number)] = script
+    return scripts
