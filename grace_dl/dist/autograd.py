@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from functools import partial
 from typing import Any, Callable
@@ -33,16 +34,27 @@ class _Calls(list):
             function()
 
 
+def _pass_id_before_torch_2() -> int:
+    """Only a running pass takes callbacks. A pass within another, as of a checkpoint, counts as the same."""
+    try:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: None)
+    except RuntimeError:
+        return -1
+    return threading.get_ident()
+
+
+#: Identifies the running backward pass, or returns -1 outside one.
+_pass_id = getattr(torch._C, "_current_graph_task_id", _pass_id_before_torch_2)
 #: Autograd owns the lists, so that they end with a backward pass that fails.
 _by_pass: weakref.WeakValueDictionary[int, _Calls] = weakref.WeakValueDictionary()
 
 
 def after_backward(function: Callable[[], None], turn: int) -> None:
     """Calls `function` when the running backward pass has computed all its gradients, after those of earlier turns."""
-    calls = _by_pass.setdefault(torch._C._current_graph_task_id(), _Calls())
+    calls = _by_pass.setdefault(_pass_id(), _Calls())
     calls.append((turn, function))
     torch.autograd.Variable._execution_engine.queue_callback(partial(_call, calls.run))
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _pass_id() != -1

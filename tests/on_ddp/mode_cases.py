@@ -12,9 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -198,6 +196,9 @@ def delayed_parameters():
 
 
 def tensor_parallel():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
     mesh, results = init_device_mesh("cpu", (WORLD, 1), mesh_dim_names=("data", "tensor")), []
     for spec in (None, LOSSLESS):
         torch.manual_seed(0)
@@ -300,7 +301,7 @@ def ranks_that_come_to_differ(bad_value):
 def refusals():
     stepping, delayed, mixed = mlp(8, 8), mlp(8, 8), DDP(mlp(8, 8))
     delayed[0].bias.requires_grad_(False)
-    _apply_optimizer_in_backward(torch.optim.SGD, stepping.parameters(), {"lr": 0.1})
+    torch.distributed.optim._apply_optimizer_in_backward(torch.optim.SGD, stepping.parameters(), {"lr": 0.1})
     # DDP's own constructor needs a GPU for it.
     mixed.mixed_precision = torch.nn.parallel.distributed._MixedPrecision(torch.bfloat16)
     everything = {"delay_all_reduce_named_params": [("0.weight", delayed[0].weight)], "bucket_cap_mb": 1}

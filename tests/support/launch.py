@@ -123,8 +123,12 @@ def horovod_launcher(ranks, programs=BIN):
 
 def torchrun(ranks, *script):
     """The command, for `run`."""
-    rendezvous = ["--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    return [BIN / "torchrun", "--nproc-per-node", ranks, *rendezvous, *script]
+    from grace_dl.upstream import installed  # Workers import this file, and some must do without grace_dl.
+
+    # torch 1.13 takes only underscores, and has no --local_addr.
+    address = [] if installed.version("torch").startswith("1.") else ["--local_addr", "127.0.0.1"]
+    rendezvous = [*address, "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
+    return [BIN / "torchrun", "--nproc_per_node", ranks, *rendezvous, *script]
 
 
 class Outcomes:
