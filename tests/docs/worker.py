@@ -47,10 +47,15 @@ def torch_script(names, block, wraps):
     names.update(torch=torch, dist=dist, DistributedDataParallel=torch.nn.parallel.DistributedDataParallel)
     names.update(model=model, optimizer=optimizer, grace=grace, scaler=torch.amp.GradScaler("cpu"))
     names.update(loss=model(torch.from_numpy(INPUTS)).square().mean(), options={})
+
+    def train(model, optimizer):
+        model(torch.from_numpy(INPUTS)).square().mean().backward()
+        optimizer.step()
+
+    names["train"] = train
     yield lambda: next(names["model"].parameters()).detach().numpy().copy()
-    if wraps and ".step(" not in block.code:
-        names["model"](torch.from_numpy(INPUTS)).square().mean().backward()
-        names["optimizer"].step()
+    if wraps and not re.search(r"\.step\(|\btrain\(", block.code):
+        train(names["model"], names["optimizer"])
 
 
 @contextlib.contextmanager
