@@ -1,4 +1,4 @@
-"""The promises of docs/methods.md: the suite that every transport runs, then the clauses that no transport affects."""
+"""The promises of docs/concepts.md: the suite that every transport runs, then the clauses no transport affects."""
 
 import random
 import re
