@@ -6,22 +6,21 @@ import argparse
 import sys
 from pathlib import Path
 
-from grace_dl.upstream import UpstreamError, pins, series
+from grace_dl.upstream import UpstreamError, series, trees
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="apply_patches.sh", description=__doc__)
-    parser.add_argument("upstream", metavar="UPSTREAM", help="horovod or byteps; the version is read from the tree")
-    parser.add_argument("tree", metavar="DIR", type=Path, help="the source tree")
+    parser.add_argument("upstream", metavar="UPSTREAM", help="horovod or byteps. The tree shows which version")
+    parser.add_argument("tree", metavar="DIR", type=Path, help="a git clone or an unpacked source archive")
     parser.add_argument("--check", action="store_true", help="say what would happen, and change nothing")
-    parser.add_argument("--reverse", action="store_true", help="take the patches out again")
+    parser.add_argument("--reverse", action="store_true", help="remove the patches")
     args = parser.parse_args()
     try:
-        release = pins.of_tree(args.upstream, args.tree)
-        changes = series.plan(series.load(release.patches), args.tree, args.reverse)
+        release, changes = trees.plan(args.upstream, args.tree, args.reverse)
         if not args.check:
             series.write(changes)
-    except UpstreamError as error:
+    except (UpstreamError, OSError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 1
     if not changes:

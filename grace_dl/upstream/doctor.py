@@ -1,4 +1,4 @@
-"""`grace-dl doctor`: says what is installed, whether it is patched and loads, and what mends each problem."""
+"""`grace-dl doctor`: says what is installed, whether it is patched and loads, and how to fix each problem."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from grace_dl import __version__
-from grace_dl.upstream import UpstreamError, cuda, installed, pins, series, toolchain
+from grace_dl.upstream import UpstreamError, cuda, installed, installer, pins, series, toolchain
 from grace_dl.upstream.recipes import FRAMEWORKS, ON_HOST, OVER_NCCL, Recipe, recipe_for
 
 _STATIC_ALLOC = {
-    True: "has the static_alloc fault (wrong gradients); importing a patched horovod.mxnet or byteps.mxnet mends it",
+    True: "has the static_alloc fault (wrong gradients); importing a patched horovod.mxnet or byteps.mxnet fixes it",
     False: "does not have the static_alloc fault",
     None: "could not be tested for the static_alloc fault",
 }
@@ -22,20 +22,25 @@ _STATIC_ALLOC = {
 class Finding(NamedTuple):
     subject: str
     text: str
-    #: Set for a problem: the command that mends it.
+    #: Set for a problem: how to fix it.
     cure: str = ""
 
 
+class Absent(Finding):
+    """Something optional that is not there."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 1 if it finds a problem."
+    parser.epilog = "Each line starts with ok, absent (optional, and not here) or PROBLEM. Exits with 1 on a problem."
 
 
 def run(args: argparse.Namespace) -> int:
     problems = 0
     for finding in _findings():
-        print(f"{'PROBLEM' if finding.cure else 'ok':8}{finding.subject:20}{finding.text}", flush=True)
+        state = "PROBLEM" if finding.cure else "absent" if isinstance(finding, Absent) else "ok"
+        print(f"{state:8}{finding.subject:20}{finding.text}", flush=True)
         if finding.cure:
-            print(f"{'':28}mend it with: {finding.cure}")
+            print(f"{'':28}to fix it: {finding.cure}")
             problems += 1
     return 1 if problems else 0
 
@@ -45,9 +50,10 @@ def _findings() -> Iterator[Finding]:
     for package in ("numpy", "numba"):
         version = installed.version(package)
         failure = installed.import_failure(package) if version else "not installed"
-        yield Finding(package, failure or str(version), "python -m pip install --upgrade numba" if failure else "")
+        yield Finding(package, failure or str(version), _install("--upgrade numba") if failure else "")
     for package in FRAMEWORKS:
-        yield Finding(package, installed.version(package) or "not installed")
+        version = installed.version(package)
+        yield Finding(package, version) if version else Absent(package, "is not installed")
     if installed.folder("mxnet"):
         yield Finding("mxnet", _STATIC_ALLOC[installed.has_static_alloc_fault()])
     if installed.folder("torch") and cuda.has_driver():
@@ -55,29 +61,33 @@ def _findings() -> Iterator[Finding]:
     try:
         yield Finding("compiler", toolchain.banner(*toolchain.compilers()["CXX"], "--version"))
     except UpstreamError as error:
-        yield Finding("compiler", f"only `grace-dl build` needs one, and {error}")
+        yield Absent("compiler", f"only `grace-dl build` needs one, and {error}")
     for name in dict.fromkeys(release.name for release in pins.releases()):
         yield from _upstream(name)
+
+
+def _install(arguments: str) -> str:
+    return f"{'uv' if installer.uv() else 'python -m'} pip install {arguments}"
 
 
 def _gpu_kernels() -> Iterator[Finding]:
     subject, found = "GPU kernels", installed.gpu_check()
     if not found:
-        yield Finding(subject, "were not checked, since torch finds no GPU")
+        yield Absent(subject, "were not checked, since torch finds no GPU")
     elif not found["faults"]:
         yield Finding(subject, f"of every method give the CPU's results on {found['gpu']}")
     for fault in found.get("faults", ()):
-        yield Finding(subject, fault, "the Triton that came with torch, a C compiler and Python's headers")
+        yield Finding(subject, fault, "install the Triton that came with torch, a C compiler and Python's headers")
 
 
 def _upstream(name: str) -> Iterator[Finding]:
     home, version = installed.folder(name), installed.version(name)
     if not home or not version:
-        yield Finding(name, f"not installed; `grace-dl build {name}` installs it")
+        yield Absent(name, f"is not installed; `grace-dl build {name}` installs it")
         return
     cure = f"grace-dl build {name}"
     try:
-        release = pins.find(f"{name}=={version.partition('+')[0]}")
+        release = pins.of_version(name, version)
     except UpstreamError as error:
         yield Finding(name, str(error), cure)
         return
@@ -85,7 +95,7 @@ def _upstream(name: str) -> Iterator[Finding]:
         cure += f"=={release.version}"
     stamp = installed.stamp(name)
     if stamp and stamp.get("patches") != series.fingerprint(series.load(release.patches)):
-        yield Finding(name, f"{version} was built from other patches than this grace_dl has", cure)
+        yield Finding(name, f"{version} was built with the patches of another grace_dl", cure)
     elif stamp and not installed.is_intact(name):
         yield Finding(name, f"{version} has files that were changed or removed after it was installed", cure)
     else:
@@ -93,7 +103,7 @@ def _upstream(name: str) -> Iterator[Finding]:
 
     recipe = recipe_for(release)
     if not recipe.frameworks:
-        yield Finding(name, "has no framework to run with", f"python -m pip install torch && {cure}")
+        yield Finding(name, "has no framework to run with", f"{_install('torch')} && {cure}")
     built_for = recipe.built_for(home)
     for framework, now in recipe.frameworks.items():
         plugin = f"{name}.{framework}"

@@ -1,8 +1,7 @@
-"""Downloads a file from where pip is configured to look. `pip download` would run the archive's setup.py."""
+"""Downloads a file from where pip or uv is set to look. `pip download` would run the archive's setup.py."""
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import html
 import http.client
@@ -10,20 +9,17 @@ import netrc
 import os
 import re
 import ssl
-import subprocess
-import sys
 import urllib.request
 from pathlib import Path
-from typing import Dict, Iterator
+from typing import Iterator
 from urllib.parse import unquote, urljoin, urlsplit
 
-from grace_dl.upstream import UpstreamError
-
-Settings = Dict[str, str]
+from grace_dl.upstream import UpstreamError, installer
+from grace_dl.upstream.installer import Settings
 
 
 def download(project: str, filename: str) -> bytes:
-    settings = _pip_settings()
+    settings = installer.settings()
     tried = []
     for page in _pages(project, settings):
         try:
@@ -34,25 +30,14 @@ def download(project: str, filename: str) -> bytes:
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = str(error)
         tried.append(f"  {_without_login(page)}: {reason}")
-    cure = "Check pip's index settings (`pip config list`), or pass a copy with --archive FILE."
-    raise UpstreamError("\n".join([f"cannot download {filename}", *tried, cure]))
-
-
-def _pip_settings() -> Settings:
-    listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
-    return {
-        key: ast.literal_eval(value)
-        for section in ("global", "install", "download", ":env:")
-        for key, value in re.findall(rf"^{section}\.([\w-]+)=(.*)$", listed, re.MULTILINE)
-    }
+    tool = "uv" if installer.uv() else "pip"
+    lines = [f"cannot download {filename} from where {tool} is set to look:", *(tried or ["  no index is set"])]
+    raise UpstreamError("\n".join([*lines, f"Check {tool}'s index settings, or pass a copy with --archive FILE."]))
 
 
 def _pages(project: str, settings: Settings) -> Iterator[str]:
-    places = settings.get("find-links", "").split()
-    if settings.get("no-index", "").lower() not in ("1", "true", "yes", "on"):
-        indexes = [settings.get("index-url", "https://pypi.org/simple"), *settings.get("extra-index-url", "").split()]
-        places += [f"{index.rstrip('/')}/{project}/" for index in indexes]
-    return (place if "://" in place else Path(place).expanduser().resolve().as_uri() for place in places)
+    for place in [*settings.find_links, *(f"{index.rstrip('/')}/{project}/" for index in settings.indexes)]:
+        yield place if re.match(r"file:|\w+://", place) else Path(place).expanduser().resolve().as_uri()
 
 
 def _links(page: str, settings: Settings) -> list[str]:
@@ -71,21 +56,20 @@ def _read(url: str, page: str, settings: Settings) -> tuple[str, bytes]:
     """The address after redirects, and what is there."""
     host = urlsplit(_without_login(url))
     context = ssl.create_default_context()
-    authority = settings.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE")
+    authority = settings.cert or os.environ.get("REQUESTS_CA_BUNDLE")
     if authority:
         context.load_verify_locations(*((None, authority) if os.path.isdir(authority) else (authority,)))
-    if "client-cert" in settings:
-        context.load_cert_chain(settings["client-cert"])
-    if {host.hostname, host.netloc} & set(settings.get("trusted-host", "").split()):
+    if settings.client_cert:
+        context.load_cert_chain(settings.client_cert)
+    if {host.hostname, host.netloc} & set(settings.trusted_hosts):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    proxies = dict.fromkeys(("http", "https"), settings["proxy"]) if settings.get("proxy") else None
+    proxies = dict.fromkeys(("http", "https"), settings.proxy) if settings.proxy else None
     opener = urllib.request.build_opener(
         urllib.request.HTTPSHandler(context=context),
         urllib.request.ProxyHandler(proxies),
         urllib.request.HTTPBasicAuthHandler(_login(page)),
     )
-    timeout = float(settings.get("timeout") or settings.get("default-timeout") or 60)
-    with opener.open(host.geturl(), timeout=timeout) as response:
+    with opener.open(host.geturl(), timeout=settings.timeout) as response:
         return response.geturl(), response.read()
 
 
@@ -93,12 +77,12 @@ def _login(page: str) -> urllib.request.HTTPPasswordMgr:
     """The index's login, from its address or from .netrc. It is sent to that host alone."""
     index = urlsplit(page)
     user, password = unquote(index.username or ""), unquote(index.password or "")
-    if not user:
+    if not (user or password):
         with contextlib.suppress(OSError, netrc.NetrcParseError):
             entry = netrc.netrc(os.environ.get("NETRC")).authenticators(index.hostname or "")
             user, password = (entry[0], entry[2] or "") if entry else ("", "")
     logins = urllib.request.HTTPPasswordMgrWithPriorAuth()
-    if user:
+    if user or password:
         logins.add_password(None, urljoin(_without_login(page), "/"), user, password, is_authenticated=True)
     return logins
 

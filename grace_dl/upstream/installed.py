@@ -38,8 +38,11 @@ def folder(package: str) -> Path | None:
 
 def _record(package: str) -> tuple[Path, list[list[str]]] | None:
     """The .dist-info folder that owns a package, and its list of files. tensorflow-cpu owns `tensorflow`."""
-    home = folder(package)
-    for record in sorted(home.parent.glob(f"{package}*.dist-info/RECORD")) if home else []:
+    importlib.invalidate_caches()
+    spec = importlib.util.find_spec(package)
+    # A package that has lost its __init__.py has no `folder`, yet pip holds it to be installed.
+    homes = spec and spec.submodule_search_locations or []
+    for record in [path for home in homes for path in sorted(Path(home).parent.glob(f"{package}*.dist-info/RECORD"))]:
         rows = list(csv.reader(record.read_text("utf-8").splitlines()))
         if any(row[:1] == [f"{package}/__init__.py"] for row in rows):
             return record.parent, rows
@@ -47,9 +50,9 @@ def _record(package: str) -> tuple[Path, list[list[str]]] | None:
 
 
 def version(package: str) -> str | None:
-    if not folder(package):
-        return None
     record = _record(package)
+    if not record and not folder(package):
+        return None
     stated = record and re.search(r"^Version: (.+)", (record[0] / "METADATA").read_text("utf-8"), re.MULTILINE)
     if stated:
         return stated.group(1)
@@ -105,7 +108,7 @@ def probe(module: str) -> Probe:
 
 
 def has_static_alloc_fault() -> bool | None:
-    """Whether MXNet, unmended, gives wrong gradients under static_alloc. None if it does not get that far."""
+    """Whether MXNet, without our fix, gives wrong gradients under static_alloc. None if it does not get that far."""
     code = "from grace_dl.mxnet.gluon import has_static_alloc_fault as test; print(test())"
     return {"True": True, "False": False}.get(_python(code).stdout.strip().rpartition("\n")[2])
 

@@ -21,9 +21,10 @@ _IDENTITY = ("-c", "user.name=grace-dl", "-c", "user.email=")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=["edit", "save"], help="edit makes DIR; save writes its commits to patches/")
-    parser.add_argument("upstream", metavar="UPSTREAM[==VERSION]")
-    parser.add_argument("tree", metavar="DIR", type=Path)
+    actions = "edit: make DIR, with one commit for each patch. save: write DIR's commits back to patches/"
+    parser.add_argument("action", choices=["edit", "save"], help=actions)
+    parser.add_argument("upstream", metavar="UPSTREAM[==VERSION]", help="horovod, horovod==0.18.2 or byteps")
+    parser.add_argument("tree", metavar="DIR", type=Path, help="the git repository to work in")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,14 +33,17 @@ def run(args: argparse.Namespace) -> int:
         edit(source.fetch(release), release.patches, args.tree)
         print(f"{args.tree} holds {release}, with one commit for each patch after the tag `{_STOCK}`")
     else:
-        release = pins.of_tree(args.upstream, args.tree)
+        asked = pins.find(args.upstream)
+        release = pins.of_version(asked.name, pins.stated_version(asked, args.tree))
+        if "==" in args.upstream and release != asked:
+            raise UpstreamError(f"{args.tree} holds {release}, not {asked}. Leave out the version.")
         print(f"{release.patches}: {', '.join(save(args.tree, release.patches)) or 'nothing'} changed")
     return 0
 
 
 def edit(archive: bytes, location: Path, tree: Path) -> None:
     if tree.exists() and (not tree.is_dir() or any(tree.iterdir())):
-        raise UpstreamError(f"{tree} is in the way: name a new or empty folder")
+        raise UpstreamError(f"{tree} is in the way: it exists and is not an empty folder. Name a new one.")
     patches = series.load(location)
     source.unpack(archive, tree)
     _git(tree, "init")
@@ -57,7 +61,7 @@ def edit(archive: bytes, location: Path, tree: Path) -> None:
 def save(tree: Path, location: Path) -> list[str]:
     """Writes the patches whose commits changed, and returns their names. Keeps what others changed meanwhile."""
     if not _baseline(tree).is_dir():
-        raise UpstreamError(f"{tree} was not made by `grace-dl patches edit`")
+        raise UpstreamError(f"{tree} was not made by `grace-dl patches edit`. Run that first, and commit there.")
     unsaved = _git(tree, "status", "--short").decode()
     if unsaved:
         raise UpstreamError(f"{tree} has changes that are in no commit. Commit or remove them:\n{unsaved.rstrip()}")
@@ -65,7 +69,7 @@ def save(tree: Path, location: Path) -> list[str]:
     if not location.is_dir() and list(ours) != [location.name]:
         raise UpstreamError(f"{location.name} is a single patch: squash your commits into the one that names it")
     if not ours:
-        raise UpstreamError(f"{tree} has no commit after the tag `{_STOCK}`")
+        raise UpstreamError(f"{tree} has no commit after the tag `{_STOCK}`. Check out the branch with the patches.")
     folder = location if location.is_dir() else location.parent
     before = {unquote(path.name): path.read_bytes() for path in _baseline(tree).iterdir()}
     now = {patch.name: patch.text for patch in series.load(location)}

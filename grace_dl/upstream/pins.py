@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import configparser
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +20,14 @@ class Release(NamedTuple):
     sha256: str
     patches: Path
     version_file: str
+    repository: str
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
+
+    @property
+    def tag(self) -> str:
+        return f"v{self.version}"
 
     @property
     def archive_name(self) -> str:
@@ -35,7 +41,9 @@ def releases() -> list[Release]:
     for section in pins.sections():
         name, version = section.split("==")
         pin = pins[section]
-        found.append(Release(name, version, pin["sha256"], PATCHES / pin["patches"], pin["version_file"]))
+        found.append(
+            Release(name, version, pin["sha256"], PATCHES / pin["patches"], pin["version_file"], pin["repository"])
+        )
     return found
 
 
@@ -53,18 +61,20 @@ def find(requirement: str) -> Release:
     raise UpstreamError(f"there are no patches for {name} {version}. Supported versions: {supported}")
 
 
-def of_tree(requirement: str, tree: Path) -> Release:
-    """The release whose source is in `tree`."""
-    asked = find(requirement)
-    marker = tree / asked.version_file
-    if not marker.is_file() or not (tree / "setup.py").is_file():
-        raise UpstreamError(f"{tree} is not a {asked.name} source tree: it needs setup.py and {asked.version_file}")
-    stated = re.search(r"^(?:__version__|VERSION) *= *(.+)", marker.read_text("utf-8", "replace"), re.MULTILINE)
-    if not stated:
-        raise UpstreamError(f"{marker} states no version")
+def of_version(name: str, version: str) -> Release:
+    """The release that a tree or an installed package may be. BytePS's git tags all state 0.2.5, with no suffix."""
+    version = version.partition("+")[0]
+    stating = [each for each in releases() if each.name == name and each.version.partition(".post")[0] == version]
+    return stating[0] if stating else find(f"{name}=={version or 'of no version'}")
+
+
+def stated_version(release: Release, tree: Path) -> str:
+    """What a source tree of this release's upstream gives as its version, or ""."""
+    marker = tree / release.version_file
+    if not os.path.isfile(marker) or not os.path.isfile(tree / "setup.py"):
+        raise UpstreamError(
+            f"{tree} is not a {release.name} source tree. Name the folder with setup.py and {release.version_file}."
+        )
+    stated = re.search(r"^(?:__version__|VERSION) *= *([^#+\n]+)", marker.read_text("utf-8", "replace"), re.MULTILINE)
     # Horovod writes '0.28.1' and BytePS (0, 2, 5, post15).
-    version = ".".join(re.findall(r"\w+", stated.group(1).partition("#")[0])) or "of no version"
-    release = find(f"{asked.name}=={version}")
-    if "==" in requirement and release != asked:
-        raise UpstreamError(f"{tree} holds {release}, not {asked}")
-    return release
+    return ".".join(re.findall(r"\w+", stated.group(1))) if stated else ""

@@ -29,6 +29,14 @@ class Change(NamedTuple):
     executable: bool | None
 
 
+class Misfit(UpstreamError):
+    """The patches do not fit these files of a tree."""
+
+    def __init__(self, tree: Path, faults: dict[str, Exception]) -> None:
+        super().__init__("\n  ".join([f"the patches do not fit {tree}:", *map(str, faults.values())]))
+        self.files = list(faults)
+
+
 def load(location: Path) -> list[Patch]:
     """The patches of a folder with a `series` file, or the one patch that `location` is."""
     try:
@@ -76,16 +84,17 @@ def fingerprint(patches: list[Patch]) -> str:
 
 def plan(patches: list[Patch], tree: Path, reverse: bool = False) -> list[Change]:
     """What must be written for the tree to have all of the patches, or with `reverse` none. Writes nothing."""
-    changes, faults = [], []
+    changes = []
+    faults: dict[str, Exception] = {}
     for name, chain in diffs_by_file(patches).items():
         path = (tree / name).resolve()
         if tree.resolve() not in path.parents:
-            raise UpstreamError(f"{name} is a link that leads out of {tree}")
+            raise UpstreamError(f"{name} is a link that leads out of {tree}. Replace it with a copy.")
         try:
             found = path.read_bytes() if path.exists() else None
             stock, patched = _both_states(chain, found)
         except (Conflict, OSError) as fault:
-            faults.append(f"  {fault}")
+            faults[name] = fault
             continue
         wanted = stock if reverse else patched
         modes = [diff.was_executable for diff in chain[::-1]] if reverse else [diff.executable for diff in chain]
@@ -93,8 +102,7 @@ def plan(patches: list[Patch], tree: Path, reverse: bool = False) -> list[Change
         if wanted != found or (found is not None and executable and not path.stat().st_mode & 0o100):
             changes.append(Change(path, wanted, executable))
     if faults:
-        cure = "Nothing was changed. Undo the local edits to these files, or start from a fresh tree."
-        raise UpstreamError("\n".join([f"the patches conflict with {tree}:", *faults, cure]))
+        raise Misfit(tree, faults)
     return changes
 
 
@@ -148,7 +156,7 @@ def write(changes: list[Change]) -> None:
             with contextlib.suppress(OSError):
                 os.removedirs(path.parent)
     except OSError as error:
-        raise UpstreamError(f"cannot write the patched files: {error}. Mend that and run this again.") from error
+        raise UpstreamError(f"cannot write the patched files: {error}. Fix that and run this again.") from error
     finally:
         for draft in staged.values():
             with contextlib.suppress(OSError):

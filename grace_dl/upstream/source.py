@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
+import os
 import tarfile
 from pathlib import Path, PurePosixPath
 
@@ -12,20 +14,24 @@ from grace_dl.upstream.pins import Release
 
 
 def fetch(release: Release, archive: Path | None = None) -> bytes:
-    """The checked archive: from the given file or folder, else the cache, else pip's index."""
+    """The checked archive: from the given file or folder, else the cache, else the package index."""
     if archive:
         archive = archive / release.archive_name if archive.is_dir() else archive
         try:
             return _checked(release, archive.read_bytes(), str(archive))
         except OSError as error:
-            raise UpstreamError(f"cannot read the archive: {error}") from error
+            raise UpstreamError(
+                f"cannot read the archive: {error}. Give --archive the path of {release.archive_name}."
+            ) from error
     kept = cache.folder("archives") / release.archive_name
     with cache.locked(release.archive_name):
-        content = kept.read_bytes() if kept.exists() else b""
-        if hashlib.sha256(content).hexdigest() != release.sha256:
-            print(f"Downloading {release.archive_name}", flush=True)
-            content = _checked(release, index.download(release.name, release.archive_name), "the download")
-            kept.write_bytes(content)
+        with contextlib.suppress(OSError, UpstreamError):
+            return _checked(release, kept.read_bytes(), str(kept))
+        if os.path.lexists(kept):
+            cache.warn(f"{kept} is damaged or unreadable, so it is downloaded again.")
+        print(f"Downloading {release.archive_name}", flush=True)
+        content = _checked(release, index.download(release.name, release.archive_name), "the download")
+        cache.keep(content, kept)
     return content
 
 

@@ -12,7 +12,6 @@ import os
 import platform
 import pprint
 import shlex
-import shutil
 import sys
 import sysconfig
 import tempfile
@@ -24,6 +23,8 @@ from grace_dl.upstream import UpstreamError, cache, installed, progress, series,
 from grace_dl.upstream.recipes import FRAMEWORKS, OVER_NCCL, Recipe
 
 _COMPILER_VARIABLES = ("CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "CMAKE_", "CUDA_HOME", "CPATH", "LIBRARY_PATH")
+# What `pip wheel --no-build-isolation` would call, in an environment that may have no pip.
+_BUILD = "import sys; from setuptools import build_meta; build_meta.__legacy__.build_wheel(sys.argv[1])"
 
 
 class Wheel:
@@ -61,18 +62,14 @@ class Wheel:
                 if _is_whole(path):
                     print(f"Using {path}", flush=True)
                     return path
+                cache.warn(f"{path} is damaged or unreadable, so it is built again.")
             return self._build(source.fetch(self.release, archive), jobs)
 
     def _build(self, archive: bytes, jobs: int) -> Path:
         missing = self.recipe.missing_requirements()
         if missing:
             progress.pip_install(*missing)
-        parent = cache.folder("build")
-        if any(character.isspace() for character in str(parent)):
-            # The upstreams' build files split paths at spaces.
-            parent = Path(tempfile.gettempdir())
-        self._remove_abandoned_trees()
-        with tempfile.TemporaryDirectory(prefix=f"{self.name}-", dir=parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=f"{self.name}-", dir=_place_to_build()) as scratch:
             work = Path(scratch).resolve()
             tree = work / "source"
             source.unpack(archive, tree)
@@ -80,35 +77,32 @@ class Wheel:
             self._label(tree)
             python = _python_inside(work)
             targets = ", ".join(f"{package} {version}" for package, version in self.recipe.frameworks.items())
-            log = cache.folder("logs") / f"{self.name}.log"
             print(f"CUDA and NCCL: {self.gpu}", flush=True)
-            progress.run(
+            log = cache.folder("logs") / f"{self.name}.log"
+            output = progress.run(
                 f"Building {self.release} for {targets}",
-                [python, *"-m pip wheel -v --no-build-isolation --no-deps --no-index -w".split(), work / "dist", "."],
+                [python, "-u", "-c", _BUILD, work / "dist"],
                 log,
                 cwd=tree,
                 env=self._environment(work, python, jobs),
             )
             built = next((work / "dist").glob("*.whl"))
-            self._check(built, log)
-            return copy_whole(built, cache.folder("wheels"))
+            fault = self._fault(built)
+            if fault:
+                raise progress.failure(f"{fault}. Nothing was installed.", output, log)
+            return cache.keep(built.read_bytes(), cache.folder("wheels") / built.name)
 
-    def _check(self, built: Path, log: Path) -> None:
+    def _fault(self, built: Path) -> str:
         if not built.name.startswith(f"{self.name}-"):
-            raise UpstreamError(f"the build gave {built.name} instead of {self.name}. The whole log is in {log}")
+            return f"the build gave {built.name} instead of {self.name}"
         with zipfile.ZipFile(built) as wheel:
             for framework in self.recipe.frameworks:
                 plugins = fnmatch.filter(wheel.namelist(), f"{self.release.name}/{framework}/*.so")
                 if not plugins:
-                    raise UpstreamError(f"the build left out the {framework} plugin. The whole log is in {log}")
+                    return f"the build left out the {framework} plugin"
                 if self.recipe.wants_gpu and self.recipe.path_of(b"".join(map(wheel.read, plugins))) != OVER_NCCL:
-                    raise UpstreamError(f"the {framework} plugin came out without NCCL. The whole log is in {log}")
-
-    def _remove_abandoned_trees(self) -> None:
-        for work in cache.folder("build").iterdir():
-            owner = work.name.rpartition("-")[0]
-            if owner == self.name or cache.is_free(owner):
-                shutil.rmtree(work, ignore_errors=True)
+                    return f"the {framework} plugin was built without NCCL"
+        return ""
 
     def _label(self, tree: Path) -> None:
         (tree / self.release.name / installed.STAMP).write_text(pprint.pformat(self.inputs) + "\n", "utf-8")
@@ -144,14 +138,19 @@ class Wheel:
 
 def copy_whole(wheel: Path, folder: Path) -> Path:
     """Copies a wheel so that the folder never holds part of one."""
-    draft = folder / f".{wheel.name}.{os.getpid()}.part"
-    try:
-        shutil.copyfile(wheel, draft)
-        draft.replace(folder / wheel.name)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            draft.unlink()
-    return folder / wheel.name
+    return cache.write_whole(wheel.read_bytes(), folder / wheel.name)
+
+
+def _place_to_build() -> str:
+    """The temporary folder, since the cache may be full. The cache only where no build could work in that."""
+    for place in (tempfile.gettempdir(), str(cache.folder("build"))):
+        # The upstreams' build files split paths at spaces, and run programs that they have just compiled.
+        if place.split() == [place] and os.access(place, os.W_OK) and not os.statvfs(place).f_flag & os.ST_NOEXEC:
+            return place
+    raise UpstreamError(
+        f"cannot build in {tempfile.gettempdir()}. "
+        "Set TMPDIR to a folder that has no space in its path, and where programs may run."
+    )
 
 
 def _python_inside(work: Path) -> Path:

@@ -44,7 +44,6 @@ def test_building_again_does_nothing():
         (["horovod"], {"CXX": "g++-99"}, "CXX=g++-99 does not run"),
         (["horovod"], {"HOROVOD_WITHOUT_PYTORCH": "1"}, "no framework"),
         (["horovod"], {"HOROVOD_WITH_MXNET": "1"}, "mxnet is not installed"),
-        (["horovod"], {"GRACE_DL_CACHE": __file__, "CXXFLAGS": "-DOTHER"}, "Set GRACE_DL_CACHE"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(arguments, env, message):
@@ -61,7 +60,7 @@ def test_the_key_follows_what_goes_into_the_wheel(monkeypatch, tmp_path):
         recipe.frameworks.update(frameworks)
         return Wheel(recipe).version
 
-    copy = shutil.copytree(release.patches, tmp_path / "patches")
+    copy = shutil.copytree(pins.PATCHES, tmp_path / "patches") / release.patches.name
     monkeypatch.setenv("HOROVOD_LOG_LEVEL", "debug")
     assert version(release._replace(patches=copy)) == installed.version("horovod")
     (copy / "series").write_text("0001-cxx17.patch")
@@ -93,13 +92,14 @@ def test_doctor_passes_a_sound_environment():
     for plugin in ("horovod.torch", "byteps.torch"):
         assert ["ok", plugin, "patched,", "and", "loads"] in report
         assert ["ok", plugin, "carries"] in [words[:3] for words in report]
+    assert ["absent", "tensorflow", "is", "not", "installed"] in report
 
 
 def test_doctor_sees_an_upgraded_torch(tmp_path):
     fake_package(tmp_path, "torch", "9.0.0")
     report = grace_dl("doctor", code=1, PYTHONPATH=tmp_path)
     assert f"built for torch {installed.version('torch')}, but torch 9.0.0 is installed" in report
-    assert "mend it with: grace-dl build horovod" in report
+    assert "to fix it: grace-dl build horovod" in report
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,4 @@ def test_doctor_sees_a_horovod_that_is_not_ours(version, plugin, finding, tmp_pa
     fake_package(tmp_path, "horovod", version)
     (tmp_path / "horovod" / "torch.py").write_text(plugin)
     report = grace_dl("doctor", code=1, PYTHONPATH=tmp_path)
-    assert finding in report and "mend it with: grace-dl build horovod" in report
+    assert finding in report and "to fix it: grace-dl build horovod" in report

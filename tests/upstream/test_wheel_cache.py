@@ -59,12 +59,15 @@ class Sandbox:
         patches = package / "upstream" / "patches"
         patches.mkdir()
         (patches / "one.patch").write_text(PATCH)
-        (patches / "pins.ini").write_text(f"[horovod==1]\nsha256={sha256}\npatches=one.patch\nversion_file=none")
+        pin = f"[horovod==1]\nsha256={sha256}\npatches=one.patch\nversion_file=none\nrepository=none"
+        (patches / "pins.ini").write_text(pin)
+        (root / "tmp").mkdir()
         self.command = [self.python, "-I", "-m", "grace_dl.cli", "build", "horovod"]
 
     def variables(self, value):
         path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
         settings = {"GRACE_DL_CACHE": self.cache, "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": self.root, "PATH": path}
+        settings["TMPDIR"] = self.root / "tmp"
         return {**{name: str(setting) for name, setting in settings.items()}, "CFLAGS": f"-DVALUE={value}"}
 
     def build(self, value=1, *options, check=True, **variables):
@@ -114,11 +117,11 @@ def test_an_interrupted_build_leaves_nothing(sandbox, ending, tmp_path):
         code = build.wait(60)
     assert code == 128 + ending
     assert not setup.is_running() or setup.status() == psutil.STATUS_ZOMBIE
-    assert list(sandbox.cache.glob("build/*")) == []
+    assert list(sandbox.root.glob("tmp/*")) == []
     sandbox.assert_first_build_is_untouched()
 
 
-@pytest.mark.parametrize("full", ["cache/build", "an environment"])
+@pytest.mark.parametrize("full", ["tmp", "an environment"])
 def test_a_full_disk_leaves_the_installed_build_usable(sandbox, full, tmp_path):
     """In a mount namespace of its own, the folder moves to a disk with room for half of the new build."""
     script = """
@@ -126,7 +129,7 @@ def test_a_full_disk_leaves_the_installed_build_usable(sandbox, full, tmp_path):
         mount -o remount,size=$(($(du -sk "$FULL" | cut -f1) + 1000))k "$FULL" &&
         ! BULK=1 CFLAGS=-DVALUE=4 "$@" && "$@"
     """
-    cache = sandbox.cache if full == "cache/build" else tmp_path / "cache"
+    cache = sandbox.cache if full == "tmp" else tmp_path / "cache"
     variables = {"FULL": sandbox.root / full, "COPY": tmp_path / "copy", "GRACE_DL_CACHE": cache}
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *sandbox.command]
     output = run(command, env={**sandbox.variables(1), **variables, "PYTHONDONTWRITEBYTECODE": 1}).stdout
@@ -160,11 +163,54 @@ def test_a_damaged_cache_is_made_again(sandbox):
         sandbox.site / "horovod/__init__.py",
     ]:
         path.write_text("# damaged")
-    (sandbox.cache / "build" / "horovod-killed-1234").mkdir()
     output = sandbox.build()
-    assert "Downloading" in output and "Building" in output
-    assert list(sandbox.cache.glob("build/*")) == []
+    assert "Downloading" in output and "Building" in output and output.count("grace-dl: warning:") == 1
     sandbox.assert_first_build_is_untouched()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        'mount -t tmpfs -o ro none "$GRACE_DL_CACHE"',
+        'mount -t tmpfs -o size=4k none "$GRACE_DL_CACHE" && head -c 4096 /dev/zero > "$GRACE_DL_CACHE/other"',
+        'cd "$GRACE_DL_CACHE" && touch wheels logs locks && mkdir -p archives/horovod-1.tar.gz',
+    ],
+    ids=["read-only", "full", "files for folders"],
+)
+def test_an_unusable_cache_costs_a_build_and_one_warning(sandbox, spoil, tmp_path):
+    (sandbox.site / "horovod" / "__init__.py").unlink()
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{spoil} && "$@"', "sh", *sandbox.command]
+    output = run(command, env={**sandbox.variables(1), "GRACE_DL_CACHE": tmp_path}).stdout
+    assert "Building" in output and output.count("grace-dl: warning:") == 1 and str(tmp_path) in output
+    assert list(sandbox.root.glob("tmp/*")) == []
+    sandbox.assert_first_build_is_untouched()
+
+
+def test_a_failure_leaves_its_log_where_the_cache_cannot_hold_it(sandbox, tmp_path):
+    output = sandbox.build("nonsense", check=False, GRACE_DL_CACHE=__file__, TMPDIR=tmp_path)
+    (log,) = tmp_path.iterdir()
+    assert f"The whole log is in {log}" in output and "nonsense" in log.read_text()
+
+
+def test_a_read_only_cache_is_read(sandbox):
+    (sandbox.site / "horovod" / "__init__.py").unlink()
+    script = 'mount --bind -o ro "$GRACE_DL_CACHE" "$GRACE_DL_CACHE" && "$@"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *sandbox.command]
+    output = run(command, env=sandbox.variables(1)).stdout
+    assert "Installed" in output and "Building" not in output and "warning" not in output
+
+
+def test_an_environment_without_pip_is_served_by_uv(tmp_path):
+    sandbox = Sandbox(tmp_path)
+    for path in sandbox.site.glob("pip*"):
+        path.unlink()
+    assert "-m ensurepip" in sandbox.build(check=False, PATH="/usr/bin:/bin", UV="no-uv")
+    (tmp_path / "uv.toml").write_text(f"no-index = true\nfind-links = ['{tmp_path}']\n")
+    uv = {"UV_CONFIG_FILE": tmp_path / "uv.toml", "UV_CACHE_DIR": tmp_path / "uv", "PIP_FIND_LINKS": ""}
+    assert "Installed" in sandbox.build(**uv)
+    (sandbox.site / "horovod" / "__init__.py").write_text("# damaged")
+    assert "Building" not in sandbox.build(**uv)
+    assert "up to date" in sandbox.build(**uv)
 
 
 def test_a_download_with_the_wrong_checksum_is_not_kept(sandbox, tmp_path):
