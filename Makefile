@@ -2,6 +2,8 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?=
 LANES ?= 2
+OTHER_TORCHES ?= $(HOME)/.cache/grace_dl_torches
+UPSTREAM_FLAGS ?=
 STACKS := torch tensorflow mxnet legacy
 TORCH := .venv/torch/bin
 
@@ -23,6 +25,7 @@ TESTS := $(STACKS:%=test-%) test-cuda test-across
 stack_of = $(or $(filter $(STACKS),$(1:with_%=%)),torch)
 pytest = .venv/$(call stack_of,$(firstword $1))/bin/python -m pytest $(PYTEST_FLAGS) $(1:%=tests/%)
 
+.PHONY: test-mpi test-newest-torch test-oldest-torch test-upstreams
 .PHONY: help demo test test-tritons lint env-cuda ready-torch $(ENVS) $(TESTS) $(SUITES:%=suite-%)
 # `make test` has lanes of its own, and a build uses every core.
 .NOTPARALLEL:
@@ -34,6 +37,9 @@ help:
 	@echo "make test        set up every stack and run every test, LANES=$(LANES) suites at a time"
 	@echo "make test-GROUP  the same for one group of suites: $(TESTS:test-%=%)"
 	@echo "make test-tritons  the GPU kernels' tests under the Tritons of other PyTorch releases"
+	@echo "make test-mpi    the Horovod suite under horovodrun --mpi, then under mpirun"
+	@echo "make test-newest-torch, test-oldest-torch  other PyTorch releases, in environments in $(OTHER_TORCHES)"
+	@echo "make test-upstreams  Horovod's and BytePS's own tests, compared with their known results"
 	@echo "make lint        ruff, mypy and shellcheck"
 
 demo: .venv/torch/installed
@@ -87,6 +93,20 @@ test-tritons: .venv/torch/installed
 test-across: env-torch env-tensorflow env-mxnet
 # The methods there are compared with the same methods on today's stack.
 test-legacy: env-torch
+
+# `grace-dl build` rebuilds the stack's Horovod once MPI is installed.
+test-mpi: .venv/torch/installed
+	@command -v mpirun >/dev/null || { echo "This needs Open MPI. Run: ci/install_packages.sh mpi" >&2; exit 1; }
+	HOROVOD_WITH_MPI=1 $(TORCH)/grace-dl build horovod
+	for launcher in mpi mpirun; do GRACE_TEST_LAUNCHER=$$launcher $(call pytest,on_horovod) || exit; done
+
+test-newest-torch:
+	PYTHON="$(PYTHON)" ci/check_torch.sh $(OTHER_TORCHES)/newest newest $(PYTEST_FLAGS)
+test-oldest-torch: .venv/legacy/installed
+	PYTHON=$(CURDIR)/.venv/legacy/bin/python ci/check_torch.sh $(OTHER_TORCHES)/oldest oldest $(PYTEST_FLAGS)
+
+test-upstreams: $(ENVS)
+	$(TORCH)/python -m ci.upstream_tests $(UPSTREAM_FLAGS)
 
 lint: .venv/torch/installed
 	$(TORCH)/ruff check .

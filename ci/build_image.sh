@@ -2,6 +2,11 @@
 # Builds one variant of docker/Dockerfile with buildah, as localhost/grace_dl:VARIANT. Later options win over ours.
 #
 #     ci/build_image.sh torch|tensorflow|mxnet|legacy|cuda [OPTION OF `buildah build`]...
+#
+# Where no registry can be reached, make a base from Debian's packages:
+#
+#     ci/bootstrap_base.sh localhost/bookworm
+#     ci/build_image.sh torch --build-arg BASE=localhost/bookworm --isolation chroot
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

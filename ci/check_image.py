@@ -2,7 +2,8 @@
 
     python3 -m ci.check_image VARIANT
 
-Run it as root in a checkout, after ci/build_image.sh. Each container gets a network namespace, as if on its own host.
+Run it as root in a checkout, after ci/build_image.sh. It needs Docker Compose, but no Docker engine.
+Each container gets a network namespace, as if on its own host. The check fails if a kernel had to be compiled.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ EXAMPLES = {
     "cuda": ("horovod_torch.py", None),
 }
 LOWEST_ACCURACY = 0.85
+#: Guessing gives 2.3.
+HIGHEST_LOSS = 0.6
 TRAINING_VARIABLES = {"NUMBA_DEBUG_CACHE": "1", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
@@ -61,8 +64,24 @@ def check_training(launcher: str, log: str) -> None:
     reported = re.search(r"accuracy ([\d.]+)(%?)", log)
     accuracy = float(reported[1]) / (100 if reported[2] else 1) if reported else 0
     expect(accuracy >= LOWEST_ACCURACY, f"it learns under {launcher}: accuracy {accuracy:.1%}", log)
+    check_kernels(log)
+
+
+def check_kernels(log: str) -> None:
     loaded, compiled = log.count("data loaded from"), log.count("data saved to")
     expect(loaded and not compiled, f"  loading {loaded} kernels and compiling {compiled}", log)
+
+
+def check_sharded_updates(image: Image) -> None:
+    """The example exchanges 2-bit updates between two pairs of FSDP2 ranks."""
+    loopback = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    launch = "torchrun --master-addr 127.0.0.1 --nproc-per-node 4 examples/fsdp.py".split()
+    with image.started(Node("sharded", launch, loopback, {**TRAINING_VARIABLES, "GLOO_SOCKET_IFNAME": "lo"})) as job:
+        log = finish(job)
+    reported = re.search(r"steps, loss ([\d.]+)", log)
+    loss = float(reported[1]) if reported else float("nan")
+    expect(loss <= HIGHEST_LOSS, f"it learns under torchrun, exchanging a sharded model's updates: loss {loss}", log)
+    check_kernels(log)
 
 
 def train_across_two_hosts(image: Image, example: str) -> str:
@@ -99,7 +118,7 @@ def train_as_composed(image: Image, example: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("variant", choices=EXAMPLES)
+    parser.add_argument("variant", choices=EXAMPLES, help="the image to check, as given to ci/build_image.sh")
     variant = parser.parse_args().variant
     if os.geteuid():
         parser.error("network namespaces need root: use sudo, for ci/build_image.sh too")
@@ -111,6 +130,8 @@ def main() -> None:
             check_training("horovodrun, across two hosts", train_across_two_hosts(image, on_horovod))
             if on_byteps:
                 check_training("bpslaunch, as docker/compose.yaml says", train_as_composed(image, on_byteps))
+            if variant in ("torch", "cuda"):
+                check_sharded_updates(image)
     except FileNotFoundError as error:
         sys.exit(f"{error}. This needs Docker Compose, and `ci/install_packages.sh images`.")
     except subprocess.SubprocessError as error:

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Installs whichever Debian or Ubuntu packages are missing for `make test`, or with `images` for the scripts on images.
+# Installs whichever Debian or Ubuntu packages are missing for `make test`, `make test-mpi` or the scripts on images.
 set -euo pipefail
 
 case ${1:-tests} in
 tests) packages=(build-essential ccache dataset-fashion-mnist dict-gcide git iproute2 openssh-client python3-dev python3-venv) ;;
+mpi) packages=(libopenmpi-dev openmpi-bin) ;;
 images) packages=(buildah docker-registry iproute2 mmdebstrap openssh-client python3) ;;
 *)
-    echo "usage: ci/install_packages.sh [tests|images]" >&2
+    echo "usage: ci/install_packages.sh [tests|mpi|images]" >&2
     exit 2
     ;;
 esac

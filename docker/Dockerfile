@@ -1,4 +1,5 @@
-# Every image of grace_dl. docs/images.md has the commands, and says what each argument may be.
+# Every image of grace_dl. docs/images.md has the commands.
+# BASE is any Debian or Ubuntu image. Its own python3 is used if it has one, and the distribution's otherwise.
 ARG BASE=docker.io/library/debian:bookworm-slim
 ARG CUDA_TOOLKIT=
 
@@ -16,6 +17,7 @@ ENV PATH=/opt/venv/bin:$PATH
 
 ARG CUDA_TOOLKIT
 ARG STACK=torch
+# Any page or folder with torch's CPU wheel. If it has none, pip takes the far larger CUDA build.
 ARG TORCH_CPU_WHEELS=https://download.pytorch.org/whl/cpu/torch/
 COPY requirements/${STACK}.txt /opt/requirements.txt
 # Triton compiles for the card that it meets, and needs a C compiler for its launcher.

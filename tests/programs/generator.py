@@ -1,4 +1,9 @@
-"""From a seed to a training program. It draws only combinations that also run without grace_dl."""
+"""From a seed to a training program. It draws only combinations that also run without grace_dl.
+
+A program runs on two or three ranks of DDP, Horovod or BytePS. It combines unusual models, unused heads, optimizers,
+accumulation, loss scaling with overflows, clipping, DDP's options, `torch.compile`, uneven inputs, a resume and a
+method.
+"""
 
 import random
 from dataclasses import dataclass, field

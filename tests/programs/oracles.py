@@ -1,4 +1,13 @@
-"""Judges a program by its ranks' records."""
+"""Judges a program by its ranks' records.
+
+- Any method: the ranks' weights agree bit for bit after every step, and nothing warns. When updates are exchanged, the
+  shared weights must agree instead.
+- Lossless: the weights are those of the same program without grace_dl, to a thousandth of how far they moved (a
+  twentieth with a bfloat16 layer). A sparse embedding may also differ by four roundings of its weights.
+- Lossy: a run that is saved and resumed ends bit-identical. `auto` and three ranks of Horovod are exempt, since they
+  are not deterministic.
+- With a residual: what was applied plus what is held equals what was computed, since the tensor's last non-finite step.
+"""
 
 import numpy as np
 

@@ -3,7 +3,7 @@
 .venv/torch/bin/python tests/programs/run.py 0 2000     # the seeds from 0 to 1999
 .venv/torch/bin/python tests/programs/run.py 417        # one seed
 
-The seeds from 1000000 on exchange updates.
+The seeds from 1000000 on exchange updates. `make test` runs the seeds below 240, and 60 of those that exchange updates.
 """
 
 import argparse
