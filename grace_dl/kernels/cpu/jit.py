@@ -5,6 +5,7 @@ Numba widens every integer operation to 64 bits. Casting straight back lets LLVM
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from contextlib import suppress
 from itertools import repeat
@@ -38,15 +39,41 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 _HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
 _FILES = [Path(__file__).parents[1] / "dtypes.py", *sorted(Path(__file__).parent.glob("*.py"))]
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
+_warned_of_cache: list[str] = []
 
 
 class _QuickCache(FunctionCache):
-    """Numba's own imports its whole compiler, and SciPy, before it loads anything: half of what we add to a start."""
+    """Numba's own imports its whole compiler, and SciPy, before it loads anything: half of what we add to a start.
+
+    It also lets a damaged file or a full disk end the job, where this one compiles the kernel again.
+    """
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
-        with self._guard_against_spurious_io_errors():
+        try:
             return self._load_overload(sig, target_context)
+        except Exception as failure:  # Unpickling a damaged file can raise anything.
+            _warn_of_cache(f"cannot be read from {self.cache_path} ({failure!r}), so they are compiled again")
+            for path in Path(self.cache_path).glob(f"{self._impl.filename_base}.*nb[ic]"):
+                with suppress(OSError):
+                    path.unlink()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            self._save_overload(sig, data)
+        except Exception as failure:
+            _warn_of_cache(f"cannot be saved in {self.cache_path} ({failure!r}), so every job compiles them again")
+
+
+def _warn_of_cache(problem: str) -> None:
+    """Once in a process."""
+    if not _warned_of_cache:
+        _warned_of_cache.append(problem)
+        warnings.warn(
+            f"grace_dl's kernels {problem}. If this comes back, set NUMBA_CACHE_DIR to a writable folder with room.",
+            stacklevel=1,
+        )
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -64,8 +91,10 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     # Numba names its cache after the function and watches only that file, so it would miss a change in a helper.
     function.__qualname__ += f"_{_SOURCES:08x}"
     compiled: Any = numba.njit(**_OPTIONS)(function)
-    with suppress(RuntimeError):  # Nowhere to write a cache, as in a read-only container.
+    try:
         compiled._cache = _QuickCache(function)
+    except RuntimeError:
+        _warn_of_cache("have no folder to be cached in, so every job compiles them again")
 
     def over_tensors(*arguments: Any) -> list[Any]:
         arguments += defaults[len(defaults) + len(arguments) - count :]
