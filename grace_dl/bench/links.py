@@ -21,22 +21,23 @@ OWN_LINK = "this cluster"
 #: A file through which the two ranks find each other, so that they need neither a port nor a host name.
 MEETING_FILE = "GRACE_BENCH_MEETING_FILE"
 _HOROVOD_RANKS = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-_RATE = re.compile(r"(\d+\.?\d*) *([mg])(?:b/s|bps|bit|bit/s|b)?")
+_RATE = re.compile(r"(\d+\.?\d*) *([mg])(?:b/s|bps|bit|bit/s|b)?(?: *\+ *(\d+) *ms)?")
 
 
 def link(text: str) -> str:
     """The name that tables use, such as '1 Gb/s' for 1gbit or 1000M."""
     if text.strip().lower() == LOOPBACK:
         return LOOPBACK
-    rate = _gigabits(text)
-    return f"{rate:g} Gb/s" if rate >= 1 else f"{1000 * rate:g} Mb/s"
+    rate, round_trip = _read(text)
+    return (f"{rate:g} Gb/s" if rate >= 1 else f"{1000 * rate:g} Mb/s") + f" + {round_trip} ms" * bool(round_trip)
 
 
-def _gigabits(text: str) -> float:
+def _read(text: str) -> tuple[float, int]:
+    """The gigabits a second, and the milliseconds of a round trip."""
     match = _RATE.fullmatch(text.strip().lower())
     if not match or not float(match[1]) or re.search("B(/s|ps)", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a link. Write {LOOPBACK}, or a rate in bits: 1Gb/s, 100Mb/s")
-    return float(match[1]) / (1000 if match[2] == "m" else 1)
+    return float(match[1]) / (1000 if match[2] == "m" else 1), int(match[3] or 0)
 
 
 def add_arguments(parser: argparse.ArgumentParser, default: list[str] | None) -> None:
@@ -109,5 +110,5 @@ def _hosts(name: str) -> Iterator[list[tuple[str, ...]]]:
     if name == LOOPBACK:
         yield [(), ()]
     else:
-        with shaped_hosts(2, _gigabits(name)) as hosts:
+        with shaped_hosts(2, *_read(name)) as hosts:
             yield [host.enter for host in hosts]

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
+from grace_dl.bench.delayed_cable import MTU, delayed_cable
 from grace_dl.errors import GraceError
 
 #: Every host's end of its link.
@@ -27,16 +28,23 @@ class ShapedHost(NamedTuple):
 
 
 @contextlib.contextmanager
-def shaped_hosts(count: int, gigabits: float) -> Iterator[list[ShapedHost]]:
-    """Each host sends and receives at that rate. The machine's own network is not touched. Needs root."""
+def shaped_hosts(count: int, gigabits: float, round_trip_ms: float = 0) -> Iterator[list[ShapedHost]]:
+    """Each host sends and receives at that rate. The machine's own network is not touched. Needs root.
+
+    Only the link between two hosts can have a round trip.
+    """
     ip, tc = _find("ip"), _find("tc")
     switch, *names = [f"grace-{os.getpid()}-{index}" for index in range(count + 1)]
-    burst = max(round(gigabits * _BURST_OF_A_GIGABIT), _SMALLEST_BURST)
+    burst = max(round(gigabits * _BURST_OF_A_GIGABIT), _SMALLEST_BURST, 2 * MTU * bool(round_trip_ms))
     shaping = f"root tbf rate {round(gigabits * 1e9)}bit burst {burst} latency 50ms".split()
     hosts = [ShapedHost(f"10.213.0.{index + 1}", (ip, "netns", "exec", name)) for index, name in enumerate(names)]
 
     def cable(name: str, device: str, host: str) -> None:
-        _run(ip, "-n", name, *f"link add {device} type veth peer name {INTERFACE} netns {host}".split())
+        if round_trip_ms and count == 2:
+            for namespace, end in zip((name, host), undo.enter_context(delayed_cable(round_trip_ms / 2000))):
+                _run(ip, *f"link set {end} netns {namespace} name {INTERFACE} mtu {MTU}".split())
+        else:
+            _run(ip, "-n", name, *f"link add {device} type veth peer name {INTERFACE} netns {host}".split())
         for namespace, end in ((name, device), (host, INTERFACE)):
             _run(ip, "-n", namespace, "link", "set", end, "up")
             _run(tc, "-n", namespace, "qdisc", "add", "dev", end, *shaping)

@@ -24,7 +24,14 @@ def test_contenders_alternate_and_a_slow_one_is_spread_over_the_rounds():
 
 
 @pytest.mark.parametrize(
-    "text, name", [("1gbit", "1 Gb/s"), ("1000M", "1 Gb/s"), ("0.1 Gb/s", "100 Mb/s"), (" Loopback", "loopback")]
+    "text, name",
+    [
+        ("1gbit", "1 Gb/s"),
+        ("1000M", "1 Gb/s"),
+        ("0.1 Gb/s", "100 Mb/s"),
+        (" Loopback", "loopback"),
+        ("1g+40ms", "1 Gb/s + 40 ms"),
+    ],
 )
 def test_a_link_has_one_name(text, name):
     assert links.link(text) == name == links.link(name)
