@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Iterator, NamedTuple
 
 import torch
@@ -12,13 +13,11 @@ import torch.distributed as dist
 
 from grace_dl.dist.autograd import after_backward, is_in_backward
 from grace_dl.dist.discarded import DiscardWatch
+from grace_dl.dist.pause import Pause
 from grace_dl.dist.side_group import side_group_of
 from grace_dl.dist.unused import UnusedParameters
 from grace_dl.errors import GraceError
 from grace_dl.transports.torch_distributed import TorchDistributedTransport
-
-#: Once a step, backward pauses this long at most for the ranks' check, after which payloads can travel beside it.
-_SECONDS_FOR_CHECK = 0.05
 
 
 class _Gradient(NamedTuple):
@@ -84,7 +83,7 @@ class Hook:
         self._connect()
 
     def _connect(self) -> None:
-        self._model_group, self._pass = self._model.process_group, _Pass()
+        self._model_group, self._pass, self._pause = self._model.process_group, _Pass(), Pause()
         self._side = side_group_of(self._model_group, self._model.device)
         if hasattr(self._grace, "bind"):
             self._grace.bind(TorchDistributedTransport(self._side.group), framework="torch")
@@ -162,8 +161,9 @@ class Hook:
     def _send(self, current: _Pass, bucket: _Bucket, wait: bool, weight: float = 1.0) -> bool:
         grace, gradients = self._grace, bucket.gradients
         if self._checks_ranks and not current.has_passed_check:
-            seconds, current.has_paused = None if wait else 0 if current.has_paused else _SECONDS_FOR_CHECK, True
-            current.has_passed_check = grace.start_check(gradients[0].values, gradients[0].name, seconds)
+            check = partial(grace.start_check, gradients[0].values, gradients[0].name)
+            current.has_passed_check = check(None) if wait else check(0) if current.has_paused else self._pause(check)
+            current.has_paused = True
             if not current.has_passed_check:
                 return False
             current.takes_bundles = grace.checks_ranks and not self._blocking

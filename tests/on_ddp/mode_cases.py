@@ -94,7 +94,7 @@ def two_models_whose_ranks_arrive_apart():
         models = nn.Sequential(*(DDP(mlp(8, 8, 8), bucket_cap_mb=1e-4) for _ in specs))
         for model, spec in zip(models, specs):
             register_hook(model, spec)
-        with mock.patch("grace_dl.dist.hook._SECONDS_FOR_CHECK", 60 if RANK else 0):
+        with mock.patch("grace_dl.dist.pause.Pause.__call__", lambda _, passes_within: passes_within(60 * bool(RANK))):
             train(models)
         results.append(models.state_dict())
     torch.testing.assert_close(*results)
