@@ -12,7 +12,7 @@ from grace_dl.kernels.dtypes import FLOAT32, FLOAT64
 from grace_dl.kernels.host import HOST
 from grace_dl.methods.base import Scheme
 from grace_dl.methods.gauge import Gauge
-from grace_dl.methods.job import Spec, runs, spans_of
+from grace_dl.methods.job import Arrays, Spec, even_runs, runs, spans_of
 from grace_dl.methods.method import Method
 from grace_dl.methods.schemes.gathered import Gathered
 from grace_dl.methods.schemes.replayed import Replayed
@@ -36,6 +36,12 @@ class Section(NamedTuple):
     specs: list[Spec]
     spans: list[slice]
     scheme: Scheme
+
+    def spans_for(self, sources: Arrays, threads: int) -> list[slice]:
+        """One for each thread where that costs nothing, since Python is slow after a pass has emptied the caches."""
+        if not self.scheme.takes_one_pass or len(self.spans) == 1 or HOST.needs_staging(sources):
+            return self.spans
+        return even_runs(tuple(each.size for each in sources), min(threads, len(self.spans)))
 
     def gauge(self, ledger: Ledger) -> Gauge | None:
         """For its next job. What goes dense has no error to measure."""

@@ -11,7 +11,7 @@ from grace_dl.engine.agreement import Check
 from grace_dl.engine.channel import Channel, Task
 from grace_dl.engine.plan import Plan, Section, is_summed_alone
 from grace_dl.engine.policy import Policy
-from grace_dl.engine.threads import mapper
+from grace_dl.engine.threads import MOST_THREADS, mapper
 from grace_dl.errors import GraceError
 from grace_dl.framework import Tensor, warn_of_copies
 from grace_dl.kernels.arrays import Array, DeviceArray, on_host, overlaps_itself, place_of
@@ -221,9 +221,10 @@ class Step:
         tensors, sources, targets = map(list, zip(*map(self._entries.__getitem__, section.members)))
         for handover in self._handovers:
             sources = [handover.with_unsent(spec, each, self._scale) for spec, each in zip(section.specs, sources)]
+        threads = min(store.framework.threads(), MOST_THREADS)
         return Job(
             section.specs,
-            section.spans,
+            section.spans_for(sources, threads),
             sources,
             targets,
             store.by_kind,
@@ -235,7 +236,7 @@ class Step:
             originals=tensors,
             store=store,
             gauge=section.gauge(store.ledger),
-            map=mapper(store.framework.threads()),
+            map=mapper(threads),
         )
 
     def poll(self) -> bool:

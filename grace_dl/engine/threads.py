@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, Callable, Iterable, Sequence
 
 #: More than these only wait for memory.
-_MOST_THREADS = 4
+MOST_THREADS = 4
 
 
 @lru_cache(maxsize=None)
@@ -21,8 +21,14 @@ def mapper(threads: int) -> Callable[..., Iterable[Any]]:
         if len(items) == 1:
             return map(work, items)
         # A forked child has none of its parent's threads, hence the process id.
-        futures = [_pool(min(threads, _MOST_THREADS), os.getpid()).submit(work, item) for item in items]
-        wait(futures)
-        return [future.result() for future in futures]
+        pool = _pool(min(threads, MOST_THREADS), os.getpid())
+        # With an item for each thread, this one takes its share rather than sleep and be woken.
+        own = items[:1] if len(items) <= threads else []
+        futures = [pool.submit(work, item) for item in items[len(own) :]]
+        try:
+            results = list(map(work, own))
+        finally:
+            wait(futures)
+        return results + [future.result() for future in futures]
 
     return over_threads if threads > 1 else map

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 #: NumPy has no bfloat16, so its bits travel under a type that no arithmetic accepts by mistake.
@@ -19,6 +21,7 @@ PRECISION = {FLOAT16: 11, BFLOAT16: 8, FLOAT32: 24}
 WIDEST_PAIRED = 6
 
 
+@lru_cache(maxsize=None)
 def name_of(dtype: np.dtype) -> str:
     return "bfloat16" if dtype == BFLOAT16 else dtype.name
 

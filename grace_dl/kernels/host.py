@@ -9,7 +9,7 @@ import numpy as np
 
 from grace_dl.kernels import cpu
 from grace_dl.kernels.arrays import Array, on_host
-from grace_dl.kernels.cpu.scratch import Joiner
+from grace_dl.kernels.cpu.scratch import Joiner, aligned
 from grace_dl.kernels.device import Device
 from grace_dl.kernels.dtypes import BFLOAT16, FLOAT32, HALVES, LARGEST
 
@@ -78,10 +78,10 @@ class Host(Device):
         return "HOST"
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        return np.empty(shape, dtype)
+        return aligned(np.empty, shape, dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        return np.zeros(shape, dtype)
+        return aligned(np.zeros, shape, dtype)
 
     def room(self, name: str, length: int, dtype: Any) -> np.ndarray:
         return np.empty(length, dtype)

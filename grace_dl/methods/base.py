@@ -61,6 +61,8 @@ class Scheme(ABC):
 
     #: Which kernels it starts, and on what, follows from where the job's arrays lie, and never from their values.
     is_steady = False
+    #: It passes over memory once between two rounds, and so gains nothing from spans that the cache holds.
+    takes_one_pass = False
     #: Why it cannot work on a GPU, if it cannot.
     needs_host_because = ""
 

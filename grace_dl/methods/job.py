@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass, field
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Sequence
 
@@ -44,6 +45,14 @@ def runs(sizes: Sequence[int], limit: float) -> list[slice]:
             start, total = index, 0
         total += size
     return [*found, slice(start, len(sizes))] if sizes else []
+
+
+@lru_cache(maxsize=1024)
+def even_runs(sizes: tuple[int, ...], count: int) -> list[slice]:
+    """Cuts a sequence into so many runs at most, whose sums are as near each other as cuts between items allow."""
+    ends = np.cumsum(sizes)
+    cuts = sorted({0, *(int(abs(ends - ends[-1] * part / count).argmin()) + 1 for part in range(1, count + 1))})
+    return list(map(slice, cuts, cuts[1:]))
 
 
 def spans_of(specs: Sequence[Spec]) -> list[slice]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
+from grace_dl.kernels import cpu
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 from grace_dl.methods.base import Batch, Codec, Fields, Scheme, packed_words
 from grace_dl.methods.job import Job, Spec
 from grace_dl.methods.memories import Feedback, KeptResidual
+from grace_dl.methods.rounds import Rounds
 from grace_dl.methods.schemes.gathered import Gathered
-from grace_dl.methods.table import StateTable
+from grace_dl.methods.table import Deferral
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,19 @@ class OneBit(Codec):
 
 
 class _SubtractingLater(Gathered):
+    takes_one_pass = True
+
+    def __init__(self, codec: Codec, memory: Feedback, specs: Sequence[Spec]) -> None:
+        super().__init__(codec, memory, specs)
+        _, means = self._draft.fields(slice(0, len(specs)))
+        self._deferral = Deferral(specs, lambda residual, index: cpu.subtract_signs([residual], [means[index]]))
+
+    def exchange(self, job: Job) -> Rounds:
+        self._deferral.follow(job.state["residuals"])
+        return super().exchange(job)
+
     def _encode(self, job: Job, span: slice) -> None:
-        residuals, names = job.state["residuals"], [spec.name for spec in job.specs[span]]
-        assert isinstance(residuals, StateTable)
-        _, means = self._draft.fields(span)
-        gradients, deferred = job.read(span), residuals.take_deferred(names, means)
+        gradients, deferred = job.read(span), self._deferral.take(span)
         batch = self._memory.feed(Batch(job, span, gradients, self._draft.peaks[span]))
         self._draft.encode(batch._replace(feed=(*batch.feed, deferred)))
-        residuals.defer(names, means)
+        self._deferral.defer(span)

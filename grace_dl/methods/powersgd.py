@@ -11,12 +11,15 @@ from typing import Sequence
 
 import numpy as np
 
+from grace_dl.kernels import cpu
+from grace_dl.kernels.arrays import Array
 from grace_dl.kernels.dtypes import FLOAT32
 from grace_dl.methods.base import Batch, Codec, Fields, Scheme
 from grace_dl.methods.job import Arrays, Job, Spec, split
-from grace_dl.methods.memories import Feedback
+from grace_dl.methods.memories import Feedback, KeptResidual
 from grace_dl.methods.rounds import Rounds, Sum
 from grace_dl.methods.settings import without_effect
+from grace_dl.methods.table import Deferral
 
 _NOTHING = np.empty(0, np.float32)
 
@@ -53,7 +56,8 @@ class PowerSGD(Codec):
         return len(spec.shape) > 1 and spec.size > 0 and sum(self.lengths(spec.shape, spec.size)) < spec.size
 
     def scheme(self, memory: Feedback, specs: Sequence[Spec]) -> Scheme:
-        return TwoSums(self, memory, specs)
+        defers = isinstance(memory, KeptResidual) and specs[0].device.takes_feeds
+        return (_SubtractingLater if defers else TwoSums)(self, memory, specs)
 
     def _kept_q(self, job: Job, span: slice) -> Arrays:
         return job.kept("q_memory", span, [(self.rank, spec.size // spec.shape[0]) for spec in job.specs[span]])
@@ -61,7 +65,7 @@ class PowerSGD(Codec):
     def find_p(self, batch: Batch, p: Arrays) -> None:
         q = self._kept_q(batch.job, batch.span)
         batch.kernels.normalise(q, self.rank, batch.keys(shared=True))
-        batch.kernels.project_rows(batch.values, q, self.rank, p, 1 / batch.job.world)
+        batch.kernels.project_rows(batch.values, q, self.rank, p, 1 / batch.job.world, *batch.feed)
 
     def find_q(self, batch: Batch, p: Arrays, q: Arrays) -> None:
         batch.kernels.orthogonalise(p, self.rank)
@@ -96,6 +100,7 @@ class TwoSums(Scheme):
         self._p_lengths, self._q_lengths = zip(*(codec.lengths(spec.shape, spec.size) for spec in specs))
         device = specs[0].device
         self._p, self._q = (device.empty((sum(each),), np.float32) for each in (self._p_lengths, self._q_lengths))
+        self._own_p, self._own_q = split(self._p, self._p_lengths), split(self._q, self._q_lengths)
         self._all_peaks = device.zeros((len(specs),), np.float32)
         self._peaks = split(self._all_peaks, [1] * len(specs))
 
@@ -103,26 +108,66 @@ class TwoSums(Scheme):
         return [4 * (p + q) for p, q in zip(self._p_lengths, self._q_lengths)]
 
     def exchange(self, job: Job) -> Rounds:
-        codec, memory = self._codec, self._memory
-
-        def compensated(span: slice) -> Batch:
-            return Batch(job, span, memory.compensate(Batch(job, span, job.read(span), self._peaks[span])))
-
-        def matrices(span: slice) -> Batch:
-            return Batch(job, span, job.kept("residuals", span)) if memory.keeps else compensated(span)
+        codec = self._codec
 
         def decode(span: slice, outputs: Arrays) -> None:
             if job.gauge:
-                codec.measure([p[span], q[span]], matrices(span))
-            residuals = job.kept("residuals", span) if memory.keeps else _NOTHING
-            codec.expand([p[span], q[span]], Batch(job, span, outputs), job.scale, residuals)
+                codec.measure([p[span], q[span]], self._matrices(job, span))
+            self._expand([p[span], q[span]], Batch(job, span, outputs))
             # A non-finite value on any rank has reached Q by now.
             codec.keep(job, span, q[span], self._peaks[span])
 
-        p, q = split(self._p, self._p_lengths), split(self._q, self._q_lengths)
-        job.each_span(lambda span: codec.find_p(compensated(span), p[span]))
-        p = split((yield Sum(self._p)), self._p_lengths)
-        job.each_span(lambda span: codec.find_q(matrices(span), p[span], q[span]))
-        q = split((yield Sum(self._q)), self._q_lengths)
+        job.each_span(lambda span: codec.find_p(self._compensated(job, span), self._own_p[span]))
+        p = self._open((yield Sum(self._p)), self._p, self._own_p)
+        job.each_span(lambda span: codec.find_q(self._matrices(job, span), p[span], self._own_q[span]))
+        q = self._open((yield Sum(self._q)), self._q, self._own_q)
         job.write(decode)
         job.mark_non_finite(self._all_peaks)
+
+    def _open(self, total: Array, sent: Array, parts: Arrays) -> Arrays:
+        """Each tensor's part of a sum."""
+        return split(total, map(len, parts))
+
+    def _compensated(self, job: Job, span: slice) -> Batch:
+        return Batch(job, span, self._memory.compensate(Batch(job, span, job.read(span), self._peaks[span])))
+
+    def _matrices(self, job: Job, span: slice) -> Batch:
+        return Batch(job, span, job.kept("residuals", span)) if self._memory.keeps else self._compensated(job, span)
+
+    def _expand(self, fields: Fields, out: Batch) -> None:
+        residuals = out.job.kept("residuals", out.span) if self._memory.keeps else _NOTHING
+        self._codec.expand(fields, out, out.job.scale, residuals)
+
+
+class _SubtractingLater(TwoSums):
+    """One pass subtracts the last step's product from the residual, adds the gradient and finds P."""
+
+    takes_one_pass = True
+
+    def __init__(self, codec: PowerSGD, memory: Feedback, specs: Sequence[Spec]) -> None:
+        super().__init__(codec, memory, specs)
+        p, q, weights = self._own_p, self._own_q, [-room for room in _headroom(self._own_p, codec.rank)]
+
+        def subtract(residual: Array, index: int) -> None:
+            cpu.expand([p[index]], [q[index]], codec.rank, _NOTHING, 0.0, [residual], weights[index])
+
+        self._weights, self._deferral = weights, Deferral(specs, subtract)
+
+    def exchange(self, job: Job) -> Rounds:
+        self._deferral.follow(job.state["residuals"])
+        return super().exchange(job)
+
+    def _open(self, total: Array, sent: Array, parts: Arrays) -> Arrays:
+        """A transport's own buffer would not last until the next step."""
+        np.copyto(sent, total)
+        return parts
+
+    def _compensated(self, job: Job, span: slice) -> Batch:
+        gradients, deferred = job.read(span), self._deferral.take(span)
+        batch = self._memory.feed(Batch(job, span, gradients, self._peaks[span]))
+        last_q = [q if is_deferred else _NOTHING for q, is_deferred in zip(self._own_q[span], deferred)]
+        return batch._replace(feed=(*batch.feed, last_q, self._weights[span]))
+
+    def _expand(self, fields: Fields, out: Batch) -> None:
+        self._codec.expand(fields, out, out.job.scale)
+        self._deferral.defer(out.span)

@@ -2,55 +2,74 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterable, Sequence
+import weakref
+from typing import Any, Callable, Dict, Iterable, Sequence
 
-from grace_dl.kernels import cpu
 from grace_dl.kernels.arrays import Array
+from grace_dl.methods.job import Spec
 
 
 class StateTable(Dict[str, Array]):
-    """Arrays by tensor name. Whoever reads one gets its true value.
-
-    Subtracting a sign method's payload from the residual would take a pass of its own, since the means are known only
-    after the first. So it is deferred to the next step's pass, unless the residual is read before.
-    """
+    """Arrays by tensor name. Whoever reads one gets its true value."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._deferred: dict[str, tuple[Array, Array]] = {}
+        self._deferred: dict[str, tuple[Array, Deferral, int]] = {}
 
-    def defer(self, names: Sequence[str], means: Sequence[Array]) -> None:
-        self._deferred.update(zip(names, zip(map(super().get, names), means)))
-
-    def take_deferred(self, names: Sequence[str], means: Sequence[Array]) -> list[bool]:
-        """For each name, whether just these means are still to be subtracted. If so, the caller has to do it."""
-        taken = []
-        for name, array, own in zip(names, map(super().get, names), means):
-            deferred_on, deferred = self._deferred.get(name, (None, None))
-            taken.append(deferred is own and deferred_on is array)
-            if taken[-1]:
-                del self._deferred[name]
-        return taken
-
-    def _catch_up(self, names: Iterable[str]) -> None:
+    def catch_up(self, names: Iterable[str]) -> None:
         for name in names:
-            array, means = self._deferred.pop(name, (None, None))
-            if array is not None:
-                cpu.subtract_signs([array.ravel()], [means])
+            if name in self._deferred:
+                array, deferral, index = self._deferred.pop(name)
+                deferral.subtract(array.ravel(), index)
 
     def get(self, name: str, default: Any = None) -> Any:
         if name in self._deferred:
-            self._catch_up([name])
+            self.catch_up([name])
         return dict.get(self, name, default)
 
     def __getitem__(self, name: str) -> Array:
-        self._catch_up([name])
+        self.catch_up([name])
         return super().__getitem__(name)
 
     def items(self) -> Any:
-        self._catch_up(list(self._deferred))
+        self.catch_up(list(self._deferred))
         return super().items()
 
     def values(self) -> Any:
-        self._catch_up(list(self._deferred))
+        self.catch_up(list(self._deferred))
         return super().values()
+
+
+class Deferral:
+    """A scheme's subtractions of what it has sent from the residuals.
+
+    Where the payload is known only after the pass over the residual, subtracting it would take a pass of its own. So
+    that is left to the next step's pass, unless the residual is read before. `subtract(residual, index)` does it for
+    one of the scheme's tensors, from the scheme's buffers.
+    """
+
+    def __init__(self, specs: Sequence[Spec], subtract: Callable[[Array, int], None]) -> None:
+        self._names, self.subtract = [spec.name for spec in specs], subtract
+        #: Weak, since the table refers to this object.
+        self._table: Callable[[], Any] = lambda: None
+
+    def follow(self, table: Any) -> None:
+        """Call it before the buffers are written again, since a script may have replaced the memory."""
+        earlier, self._table = self._table(), weakref.ref(table)
+        if earlier is not None and earlier is not table:
+            earlier.catch_up(self._names)
+
+    def defer(self, span: slice) -> None:
+        table = self._table()
+        for index, name in enumerate(self._names[span], span.start):
+            table._deferred[name] = dict.get(table, name), self, index
+
+    def take(self, span: slice) -> list[bool]:
+        """For each tensor, whether its subtraction is still to be done. If so, the caller has to do it."""
+        table, taken = self._table(), []
+        for name in self._names[span]:
+            array, deferral, _ = table._deferred.get(name, (None, None, 0))
+            taken.append(deferral is self and array is dict.get(table, name))
+            if taken[-1]:
+                del table._deferred[name]
+        return taken

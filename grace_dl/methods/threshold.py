@@ -24,6 +24,5 @@ class Threshold(Entries):
 
     def encode(self, batch: Batch, fields: Fields) -> list[tuple[int, int]]:
         values, positions = fields
-        counts = batch.kernels.select_at_least(batch.values, self.threshold, positions, *batch.feed)
-        batch.kernels.take(batch.values, [each[:count] for each, count in zip(positions, counts)], values)
+        counts = batch.kernels.select_at_least(batch.values, self.threshold, positions, values, *batch.feed)
         return [(count, count) for count in counts]

@@ -13,8 +13,10 @@ from functools import lru_cache
 from typing import Optional, Sequence
 
 from grace_dl.kernels.dtypes import FLOAT32, INT32
-from grace_dl.methods.base import Batch, Fields, SparseCodec, share_of
-from grace_dl.methods.job import Arrays
+from grace_dl.methods.base import Batch, Fields, Scheme, SparseCodec, share_of
+from grace_dl.methods.job import Arrays, Job, Spec
+from grace_dl.methods.memories import Feedback, KeptResidual
+from grace_dl.methods.schemes.gathered import Gathered
 from grace_dl.methods.settings import only_if_given, without_effect
 
 #: So that they and a value fit one word.
@@ -33,6 +35,10 @@ class Entries(SparseCodec):
     def checks_lengths(self) -> bool:
         return True
 
+    def scheme(self, memory: Feedback, specs: Sequence[Spec]) -> Scheme | None:
+        clears = isinstance(memory, KeptResidual) and specs[0].device.takes_feeds and not self.rounds_values
+        return _ClearingOnTheWay(self, memory, specs) if clears else None
+
     def entries_of(self, payloads: Sequence[Fields], batch: Batch) -> Sequence[Fields]:
         """Each payload's values and positions. They are valid until the next call."""
         return payloads
@@ -45,6 +51,20 @@ class Entries(SparseCodec):
 
     def positions(self, fields: Fields, batch: Batch) -> Fields:
         return self.entries_of([fields], batch)[0][1:]
+
+
+class _ClearingOnTheWay(Gathered):
+    """An entry that is sent whole leaves a residual of zero, which the kernel that chooses it can write."""
+
+    def __init__(self, codec: Entries, memory: Feedback, specs: Sequence[Spec]) -> None:
+        super().__init__(codec, memory, specs)
+        self.takes_one_pass = not codec.varying
+
+    def _encode(self, job: Job, span: slice) -> None:
+        if job.gauge:
+            return super()._encode(job, span)
+        batch = self._memory.feed(Batch(job, span, job.read(span), self._draft.peaks[span]))
+        self._draft.encode(batch._replace(feed=(*batch.feed, True)))
 
 
 @dataclass(frozen=True)
@@ -63,9 +83,8 @@ class Largest(Entries):
         values, positions = fields
         if batch.shared:
             batch.kernels.select_largest_drift(batch.values, batch.shared, positions, values, batch.peaks)
-            return
-        batch.kernels.select_largest(batch.values, positions, *batch.feed)
-        batch.kernels.take(batch.values, positions, values)
+        else:
+            batch.kernels.select_largest(batch.values, positions, values, *batch.feed)
 
 
 @dataclass(frozen=True)

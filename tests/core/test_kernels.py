@@ -55,7 +55,7 @@ def test_positions_rise_even_among_ties(spec, name):
 
 def test_topk_is_exact_when_the_sample_misleads():
     # Large values in just the places that are sampled: run 0 of every stride starts where the generator says.
-    size, runs = 64_000, 500
+    size, runs = 64_000, 250
     starts = np.arange(runs) * (size // runs) + (reference.random_words(0, np.arange(runs)) * (size // runs - 4) >> 32)
     values = NORMAL[:size].copy()
     values[starts[:, None] + np.arange(4)] += 100
@@ -116,7 +116,19 @@ def test_powersgd_on_wide_tall_and_odd_matrices(shape, rank):
         reference.assert_matches(result, simulation.step(step), "powersgd")
 
 
+def test_payloads_are_added_in_rank_order_and_one_need_not_rise():
+    positions = [np.sort(GENERATOR.permutation(SIZE)[:count]).astype(np.int32) for count in (30_000, 0, 50_000, 9)]
+    values = [DISTRIBUTIONS["heavy tails"][: len(each)] for each in positions]
+    positions[-1], values[-1] = positions[-1][::-1].copy(), np.float32([3])
+    expected, out = np.zeros(SIZE, np.float32), np.full(SIZE, np.nan, np.float32)
+    for at, some in zip(positions, values):
+        expected[at] += np.float32(0.3) * some
+    cpu.scatter_rising([[each] for each in values], [[each] for each in positions], [out], 0.3)
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("add", [False, True])
 @pytest.mark.parametrize("position", [-1, 5, 2**31 - 1])
-def test_a_position_outside_the_tensor_is_refused(position):
+def test_a_position_outside_the_tensor_is_refused(position, add):
     with pytest.raises(TransportError, match="outside its tensor"):
-        cpu.scatter([np.ones(1, np.float32)], [np.int32([position])], [np.zeros(5, np.float32)], 1.0, True)
+        cpu.scatter([np.ones(1, np.float32)], [np.int32([position])], [np.zeros(5, np.float32)], 1.0, add)

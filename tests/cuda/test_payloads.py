@@ -83,7 +83,9 @@ def test_a_tensor_of_more_blocks_than_one_pass_adds_up():
 
     gpu, values = Gpu(FIRST), np.random.default_rng(0).standard_normal(257 * 4096 + 3, np.float32)
     there, chosen, total = gpu.adopt(values), gpu.empty((len(values),), np.int32), gpu.empty((1,), np.float64)
-    (count,) = gpu.kernels.select_at_least([there], 2.0, [chosen])
+    taken = gpu.empty((len(values),), np.float32)
+    (count,) = gpu.kernels.select_at_least([there], 2.0, [chosen], [taken])
+    np.testing.assert_array_equal(taken.to_host()[:count], values[abs(values) >= 2])
     gpu.kernels.square_norm([there], [total])
     np.testing.assert_array_equal(chosen.to_host()[:count], np.flatnonzero(abs(values) >= 2))
     np.testing.assert_allclose(total.to_host(), np.square(values, dtype=float).sum(), rtol=1e-12)

@@ -23,18 +23,9 @@ from grace_dl.kernels.cpu.narrow_entries import pack_entries, unpack_entries
 from grace_dl.kernels.cpu.outer import add_momentum, outer_step, outer_step_at, subtract
 from grace_dl.kernels.cpu.powers import decode_powers, round_to_powers
 from grace_dl.kernels.cpu.scratch import scratch
+from grace_dl.kernels.cpu.select import select_at_least, select_largest, select_largest_drift, select_side
 from grace_dl.kernels.cpu.signs import decode_signs, majority, pack_signs, side_means, subtract_signs
-from grace_dl.kernels.cpu.sparse import (
-    clear_at,
-    random_positions,
-    scatter,
-    scatter_rising,
-    select_at_least,
-    select_largest,
-    select_largest_drift,
-    select_side,
-    take,
-)
+from grace_dl.kernels.cpu.sparse import clear_at, random_positions, scatter, scatter_rising, take
 
 __all__ = [
     "add_momentum",

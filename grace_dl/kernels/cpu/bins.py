@@ -41,6 +41,7 @@ from grace_dl.kernels.cpu.memory import (
     window,
 )
 from grace_dl.kernels.cpu.packing import load_codes, store_codes
+from grace_dl.kernels.cpu.permutes import PICKED, can_pick, pick
 from grace_dl.kernels.cpu.scratch import scratch
 from grace_dl.kernels.dtypes import WIDEST_PAIRED
 
@@ -228,15 +229,44 @@ def _load_block(words: Array, width: int, first: int, count: int, codes: Array) 
         store(whole(codes, start), 0, cast(load_codes(words, width, first + start), np.uint16))
 
 
+@inline
+def _picks(width: int) -> bool:
+    return can_pick() and width <= 8
+
+
+@inline
+def _pick_block(words: Array, width: int, first: int, count: int, planes: Array, room: Array, found: Array) -> None:
+    codes = viewed(room, np.uint8)
+    if width == 8 and count == BLOCK:
+        codes = window(viewed(words, np.uint8), first, BLOCK)
+    elif width > WIDEST_PAIRED:
+        for start in range(0, count, LANES):
+            store(whole(codes, start), 0, cast(load_codes(words, width, first + start), np.uint8))
+    else:
+        for start in range(0, (count + 1) // 2, LANES):
+            both = cast(load_codes(words, 2 * width, first // 2 + start), np.uint16)
+            store(whole(room, start), 0, both & (1 << width) - 1 | both >> width << 8)
+    for start in range(0, count, PICKED):
+        pick(planes, codes, found, start)
+
+
 @helper
 def _fill_table(table: Array, width: int, factor: Any, entries: Array) -> Any:
-    """Each code's value, or each pair of codes' two. Returns the largest. A code without an entry stands for zero."""
+    """Each code's value, after the same for pairs of codes or as planes of bytes. Returns the largest value.
+
+    A code without an entry stands for zero.
+    """
     count, largest = 1 << width, ZERO
     singles = window(entries, len(entries) - count, count)
     for code in range(count):
         singles[code] = saturate(table[code] * factor) if code < len(table) else ZERO
         largest = max(largest, abs(singles[code]))
-    bits, pairs = viewed(singles, np.uint32), viewed(entries, np.uint64)
+    bits, pairs, planes = viewed(singles, np.uint32), viewed(entries, np.uint64), viewed(entries, np.uint8)
+    if _picks(width):
+        for plane in range(4):
+            for code in range(count):
+                planes[256 * plane + code] = bits[code] >> 8 * plane
+        return largest
     for second in range(count if width <= WIDEST_PAIRED else 0):
         row, upper = window(pairs, second * count, count), np.uint64(bits[second]) << np.uint64(32)
         for code in range(len(row)):
@@ -273,17 +303,20 @@ def _decode_bins(
         count = min(BLOCK, len(out) - first)
         for rank in range(ranks):
             payload, entries = shifted(words, offsets[rank]), window(tables, rank * length, length)
-            if width <= WIDEST_PAIRED:
+            singles = window(entries, length - (1 << width), length)
+            if _picks(width):
+                _pick_block(payload, width, first, count, viewed(entries, np.uint8), codes, found)
+            elif width <= WIDEST_PAIRED:
                 _load_block(payload, 2 * width, first // 2, (count + 1) // 2, codes)
                 for start in range(0, (count + 1) // 2, LANES):
                     look_up(viewed(entries, np.uint64), codes, viewed(found, np.uint64), start)
             elif width == 8 and count == BLOCK:
                 for start in range(0, BLOCK, LANES):
-                    look_up(entries, window(viewed(payload, np.uint8), first, BLOCK), found, start)
+                    look_up(singles, window(viewed(payload, np.uint8), first, BLOCK), found, start)
             else:
                 _load_block(payload, width, first, count, codes)
                 for start in range(0, count, LANES):
-                    look_up(entries, codes, found, start)
+                    look_up(singles, codes, found, start)
             _add_found(found, bounds[rank], out, first, totals, rank, ranks, add)
     fence()
 
@@ -292,7 +325,7 @@ def decode_bins(
     words: Arrays, width: int, table: Any, scale: Any, out: Arrays, weight: float, add: bool, offsets: Array = ALONE
 ) -> None:
     """Each code's entry of the table, times the scale."""
-    length = (1 << width) + (2 << 2 * width if width <= WIDEST_PAIRED else 0)
+    length = (1 << width) + max(2 << 2 * width if width <= WIDEST_PAIRED else 0, 256)
     shifts = offsets, offsets_of(table, offsets), offsets_of(scale, offsets)
     room = scratch("tables", [length * len(offsets), len(offsets)])
     _decode_bins(words, width, table, scale, out, weight, add, *shifts, *room)

@@ -10,7 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from grace_dl.kernels.cpu.jit import Array, inline, int64
-from grace_dl.kernels.cpu.lanes import emit_call
+from grace_dl.kernels.cpu.lanes import emit_call, has_feature
 from grace_dl.kernels.cpu.memory import store_eight
 
 #: The places of so many bits fit a byte each.
@@ -60,7 +60,7 @@ def pick_bytes(_: Any, word: Any, places: Any) -> Any:
         source, places = (
             builder.bitcast(builder.insert_element(words(None), each, first), octets) for each in arguments
         )
-        if "+ssse3" in context.codegen().magic_tuple()[2]:
+        if has_feature(context, "ssse3"):
             picked = emit_call(builder, "llvm.x86.ssse3.pshuf.b.128", octets, source, places)
         else:
             picked = octets(None)

@@ -9,7 +9,7 @@ import numpy as np
 from grace_dl.kernels.cpu.floats import saturated, so_far
 from grace_dl.kernels.cpu.jit import BLOCK, Array, inline
 from grace_dl.kernels.cpu.lanes import LANES
-from grace_dl.kernels.cpu.memory import can_stream, load, store, stream, whole, window
+from grace_dl.kernels.cpu.memory import can_stream, load, read, store, stream, whole, window
 
 #: Half a unit in the last place of the largest float: adding less than this cannot overflow.
 _HARMLESS = np.float32(2.0**103)
@@ -34,6 +34,9 @@ def adder(decode: Callable[[int, Any], Any]) -> Any:
         elif usual and rank and last and streaming:
             for start in range(0, BLOCK, LANES):
                 stream(whole(block, start), 0, load(whole(totals, start), 0) + values_at(start, source), True)
+        elif usual and rank == 0 and last and add:
+            for start in range(0, BLOCK, LANES):
+                store(whole(block, start), 0, saturated(read(whole(block, start), 0) + values_at(start, source)))
         else:
             for start in range(0, len(block), LANES):
                 values = (load(totals, start) if rank else so_far(block, start, add)) + values_at(start, source)

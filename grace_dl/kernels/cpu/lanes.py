@@ -57,6 +57,11 @@ def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
+def has_feature(context: Any, name: str) -> bool:
+    """Whether the processor that is being compiled for has it."""
+    return f"+{name}" in context.codegen().magic_tuple()[2].split(",")
+
+
 def suffix_of(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 

@@ -18,7 +18,7 @@ _AHEAD = 256
 _STREAMED = 1 << 16
 
 
-def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+def data_of(context: Any, builder: Any, kind: Any, array: Any) -> Any:
     return context.make_array(kind)(context, builder, array).data
 
 
@@ -128,7 +128,7 @@ def look_up(_: Any, table: Any, codes: Any, out: Any, start: Any) -> Any:
     """
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        entries, *both = (_data(context, builder, *each) for each in zip(signature.args[:3], arguments))
+        entries, *both = (data_of(context, builder, *each) for each in zip(signature.args[:3], arguments))
         source, target = (builder.gep(each, [arguments[3]]) for each in both)
         for lane in map(_I32, range(LANES)):
             code = builder.zext(builder.load(builder.gep(source, [lane])), _I64)
@@ -210,11 +210,22 @@ def shifted(_: Any, field: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def at_address(_: Any, address: Any, length: Any, element: Any) -> Any:
+    """Memory that the caller keeps alive."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        return _view(context, builder, signature.return_type, first, arguments[1])
+
+    return _flat(element.dtype)(types.int64, types.int64, element), build
+
+
+@intrinsic
 def load_eight(_: Any, octets: Any, start: Any) -> Any:
     """Eight bytes from anywhere, as one word. Unchecked."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.gep(_data(context, builder, octets, arguments[0]), [arguments[1]])
+        first = builder.gep(data_of(context, builder, octets, arguments[0]), [arguments[1]])
         return builder.load(builder.bitcast(first, _I64.as_pointer()), align=1)
 
     return types.uint64(octets, types.intp), build
@@ -223,7 +234,7 @@ def load_eight(_: Any, octets: Any, start: Any) -> Any:
 @intrinsic
 def store_eight(_: Any, octets: Any, start: Any, word: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.gep(_data(context, builder, octets, arguments[0]), [arguments[1]])
+        first = builder.gep(data_of(context, builder, octets, arguments[0]), [arguments[1]])
         builder.store(arguments[2], builder.bitcast(first, _I64.as_pointer()), align=1)
 
     return types.void(octets, types.intp, types.uint64), build
@@ -235,7 +246,7 @@ def tally(_: Any, totals: Any, slot: Any, value: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pair = ir.VectorType(ir.DoubleType(), 2)
-        pairs = builder.bitcast(_data(context, builder, totals, arguments[0]), pair.as_pointer())
+        pairs = builder.bitcast(data_of(context, builder, totals, arguments[0]), pair.as_pointer())
         pointer, gain = (
             builder.gep(pairs, [arguments[1]]),
             builder.insert_element(pair([0.0, 1.0]), arguments[2], _I32(0)),

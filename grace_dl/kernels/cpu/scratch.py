@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import threading
 from itertools import accumulate
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
+
+from grace_dl.kernels.arrays import size_of
 
 _buffers = threading.local()
 #: Making a view takes as long as a kernel does on a small tensor, so those of so many calls are kept.
 _MOST_LAYOUTS = 256
+_LINE, _SMALLEST_ALIGNED = 64, 1 << 14
+
+
+def aligned(make: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty` or `np.zeros`. A large array starts at a cache line, so that no vector of it lies in two."""
+    size = size_of(shape) * np.dtype(dtype).itemsize
+    if size < _SMALLEST_ALIGNED:
+        return make(shape, dtype)
+    room = make(size + _LINE, np.uint8)
+    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % _LINE)
 
 
 class Joiner:
@@ -34,7 +46,7 @@ def scratch(purpose: str, lengths: Sequence[int], dtype: Any = np.float32) -> li
     key = dtype, *lengths
     if key not in views:
         if len(buffer) < sum(lengths):
-            buffer, views = np.empty(sum(lengths), np.int32), {}
+            buffer, views = aligned(np.empty, (sum(lengths),), np.int32), {}
         elif len(views) == _MOST_LAYOUTS:
             views.clear()
         typed = buffer.view(dtype)

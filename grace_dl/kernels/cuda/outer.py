@@ -28,7 +28,7 @@ from grace_dl.kernels.cuda.jit import (
 )
 from grace_dl.kernels.cuda.launcher import Launcher
 from grace_dl.kernels.cuda.reductions import store_peak
-from grace_dl.kernels.cuda.select import take_largest
+from grace_dl.kernels.cuda.select import select_largest
 from grace_dl.kernels.cuda.sparse import LISTS, RUN, STRETCH, bounds_of, by_tensor, search_lists
 from grace_dl.kernels.cuda.tables import grid_over
 from grace_dl.kernels.dtypes import FLOAT32
@@ -62,7 +62,7 @@ def select_largest_drift(
     """The selection takes six passes, so it reads one array of drifts rather than two of weights."""
     drifts = gpu.scratch("drift", [each.size for each in weights])
     subtract(gpu, weights, shared, drifts, peaks)
-    take_largest(gpu, drifts, chosen, out)
+    select_largest(gpu, drifts, chosen, out)
 
 
 @kernel

@@ -219,12 +219,7 @@ def _choose(
     return partials
 
 
-def select_largest(gpu: Launcher, values: Arrays, chosen: Arrays) -> None:
-    take_largest(gpu, values, chosen, None)
-
-
-def take_largest(gpu: Launcher, values: Arrays, chosen: Arrays, out: Optional[Arrays]) -> None:
-    """`select_largest` and `take`, in the launches of the first."""
+def select_largest(gpu: Launcher, values: Arrays, chosen: Arrays, out: Arrays) -> None:
     _choose(gpu, values, _MAGNITUDES, _find_cuts(gpu, values, _MAGNITUDES, 0.0, chosen), chosen, out)
 
 
@@ -246,11 +241,11 @@ def select_side(gpu: Launcher, values: Arrays, negative: bool, ratio: float, cho
     return found.to_host().tolist()
 
 
-def select_at_least(gpu: Launcher, values: Arrays, threshold: float, chosen: Arrays) -> List[int]:
+def select_at_least(gpu: Launcher, values: Arrays, threshold: float, chosen: Arrays, out: Arrays) -> List[int]:
     """Waits for the device, to learn the counts."""
     slots, tally = np.zeros((len(values), SLOTS.value), np.int32), _tally_for(gpu, values)
     slots[:, 0] = float_bits(threshold) - 1
     gpu.write(slots.ravel(), tally.cuts)
     gpu.over(_count_chosen, values, values, *_MAGNITUDES, gpu.counters(len(values)), *tally)
-    _choose(gpu, values, _MAGNITUDES, tally, chosen)
+    _choose(gpu, values, _MAGNITUDES, tally, chosen, out)
     return tally.totals.to_host()[:: SLOTS.value].tolist()
