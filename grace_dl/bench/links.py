@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser, default: list[str] | None) ->
         nargs="+",
         type=link,
         metavar="LINK",
-        help=f"the links to measure on: loopback, or a rate such as 100Mb/s, which needs root (default: {names})",
+        help="the links to measure on: loopback, a rate such as 100Mb/s, or a rate and a round trip such as "
+        f"1Gb/s+40ms. A rate needs root (default: {names})",
     )
 
 

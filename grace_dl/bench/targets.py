@@ -19,14 +19,14 @@ _LOCAL_LIMITS = {
     "efsignsgd": 1.2,
     "topk:0.01": 1.5,
     "topk:0.01,bits=2": 1.5,
-    "powersgd:4": 3,
+    "powersgd:4": 1.5,
     "sketch:64": 3,
     "inceptionn": 3,
 }
 _OTHER_LOCAL_LIMIT = 2
-_EXCHANGE_LIMITS = {"efsignsgd": 1.4, "topk:0.01": 1.8}
-#: Two threads count as at the memory's limit if they gain this share of what the floor gains.
-_OF_THE_FLOORS_GAIN = 0.95
+_EXCHANGE_LIMITS = {"efsignsgd": 1.1, "topk:0.01": 1.15}
+#: Two threads should gain this share of what the floor gains from them, which is the memory's limit.
+_OF_THE_FLOORS_GAIN = 0.9
 
 
 class Case(NamedTuple):
@@ -88,8 +88,8 @@ def _of_steps(figures: Figures) -> Iterable[Verdict]:
     by_link = {link: {name: row["ms"] for name, row in own.items()} for (link,), own in grouped(rows, "link").items()}
     fixed = [row["method"] for row in rows if row["method"] not in (*rivals.ALL, AUTO)]
     fast, slow = ({link: by_link.get(link, {})} for link in ("1 Gb/s", "100 Mb/s"))
-    yield _at_most("our best step over nothing sent", 1.3, _ratios(fast, fixed, [rivals.NOTHING]))
-    for link, words, met in ((fast, "at least 1.15", (1.15).__le__), (slow, "above 1", (1.0).__lt__)):
+    yield _at_most("our best step over nothing sent", 1.12, _ratios(fast, fixed, [rivals.NOTHING]))
+    for link, words, met in ((fast, "at least 1.35", (1.35).__le__), (slow, "above 1", (1.0).__lt__)):
         cases = [Case(name, value, met(value)) for name, value in _ratios(link, list(rivals.TORCH_HOOKS), fixed)]
         yield Verdict("PyTorch's best hook over our best", words, cases)
     yield _at_most("`none` over the upstream's dense step", 1.05, _ratios(by_link, ["none"], list(rivals.DENSE)))
@@ -110,12 +110,12 @@ def _of_the_mlp(figures: Figures) -> Rows:
 
 
 def _gains_enough(row: Row) -> bool:
-    return row["gain"] >= min(1.5, _OF_THE_FLOORS_GAIN * row["floor_gain"])
+    return row["gain"] >= _OF_THE_FLOORS_GAIN * row["floor_gain"]
 
 
 def _of_scaling(figures: Figures) -> Iterable[Verdict]:
     gains = [Case(row["method"], row["gain"], _gains_enough(row)) for row in figures.get("threads", [])]
-    yield Verdict("one thread over two", "at least 1.5, or the memory's limit", gains)
+    yield Verdict("one thread over two", f"at least {_OF_THE_FLOORS_GAIN} of the floor's gain", gains)
     for what in ("parameters", "tensors"):
         for words, key in (("time", "ms"), ("memory", "peak_bytes")):
             growths = [(row["method"], row["growth"][key]) for row in figures.get("growth", []) if row["of"] == what]

@@ -48,7 +48,7 @@ class Deferral:
     one of the scheme's tensors, from the scheme's buffers.
     """
 
-    def __init__(self, specs: Sequence[Spec], subtract: Callable[[Array, int], None]) -> None:
+    def __init__(self, specs: Sequence[Spec], subtract: Callable[[Array, int], object]) -> None:
         self._names, self.subtract = [spec.name for spec in specs], subtract
         #: Weak, since the table refers to this object.
         self._table: Callable[[], Any] = lambda: None

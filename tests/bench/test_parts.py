@@ -59,7 +59,7 @@ def test_verdicts(tmp_path, capsys):
     assert [(case["name"], round(case["value"], 2), case["met"]) for each in verdicts for case in each["cases"]] == [
         ("efsignsgd", 1.3, False),
         ("sketch:64", 2.9, True),
-        ("1 Gb/s", 1.25, True),
+        ("1 Gb/s", 1.25, False),
         ("1 Gb/s", 1.12, False),
         ("100 Mb/s", 1, False),
         ("1 Gb/s", 1.1, False),

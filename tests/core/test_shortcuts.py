@@ -55,6 +55,7 @@ def test_spans_and_threads_change_nothing(spec, threads, monkeypatch):
     assert_same(train(spec), expected)
 
 
+@pytest.mark.filterwarnings("ignore:The memory that was replaced")
 @pytest.mark.parametrize("spec", SPECS[:3])
 def test_a_memory_that_is_put_aside_keeps_its_residuals(spec):
     def work(me):

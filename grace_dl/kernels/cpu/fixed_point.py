@@ -77,7 +77,10 @@ def _spread(stream: Array, count: int, planes: Array, kind: int, target: Array) 
             continue
         while mask:
             if count == len(stream):
-                raise TransportError("A payload is shorter than its classes say: it was damaged on the way.")
+                raise TransportError(
+                    "A payload is shorter than its classes say: it was damaged on the way. "
+                    "Check the network, and restart the job."
+                )
             target[np.uint64(start + lowest_bit(mask))] = stream[np.uint64(count)]
             mask &= mask - 1
             count += 1
@@ -154,7 +157,10 @@ def decode_fixed_point(
     add: bool,
 ) -> None:
     if len(classes) != -(-len(out) // LANES) * 2:
-        raise TransportError("A payload lacks the classes of some values: it was damaged on the way.")
+        raise TransportError(
+            "A payload lacks the classes of some values: it was damaged on the way. "
+            "Check the network, and restart the job."
+        )
     small, medium = stack_block(np.int8), stack_block(np.int16)
     large = stack_block(np.float32)
     byte_stream, short_stream = viewed(ones, np.int8), viewed(twos, np.int16)

@@ -32,7 +32,7 @@ from grace_dl.kernels.cpu.jit import (
 from grace_dl.kernels.cpu.lanes import LANES, as_bits, cast, lane_numbers, splat, sum_of, where, word_of
 from grace_dl.kernels.cpu.memory import load, load_eight, stack_block, store, viewed, window
 
-_DAMAGED = "A payload's packed entries do not add up: it was damaged on the way."
+_DAMAGED = "A payload's entries do not add up: it was damaged on the way. Check the network, and restart the job."
 _LARGEST_POSITION = 2**31 - 1
 
 

@@ -124,7 +124,10 @@ def _outer_step_at(
                 mean[place] = largest[place] = ZERO
     for each in range(ranks):
         if ends[2 * ranks + each] != ends[each]:
-            raise TransportError("A payload's positions do not rise within their tensor: it was damaged on the way.")
+            raise TransportError(
+                "A payload's positions do not rise within their tensor: it was damaged on the way. "
+                "Check the network, and restart the job."
+            )
 
 
 def outer_step_at(
@@ -144,7 +147,10 @@ def outer_step_at(
     for index, (own_values, own_positions) in enumerate(zip(zip(*values), zip(*positions))):
         lengths = list(map(len, own_positions))
         if list(map(len, own_values)) != lengths:
-            raise TransportError("A payload holds more or fewer values than positions: it was damaged on the way.")
+            raise TransportError(
+                "A payload holds more or fewer values than positions: it was damaged on the way. "
+                "Check the network, and restart the job."
+            )
         ends = np.array(list(accumulate(lengths)) * 3, np.int64)
         joined = scratch("joined entries", [sum(lengths)] * 2)
         entries = np.concatenate(own_values, out=joined[0]), np.concatenate(own_positions, out=joined[1].view(np.int32))

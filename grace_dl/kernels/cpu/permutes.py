@@ -14,7 +14,6 @@ from grace_dl.kernels.cpu.lanes import LANES, Lanes, emit_call, has_feature
 from grace_dl.kernels.cpu.memory import data_of, load, stack_block, store, viewed, whole, window
 
 _I1, _I8, _I32 = ir.IntType(1), ir.IntType(8), ir.IntType(32)
-_WORDS = ir.VectorType(_I32, LANES)
 #: How many codes `pick` takes.
 PICKED = 64
 
@@ -37,7 +36,8 @@ def _store_members(_: Any, out: Any, lanes: Any, mask: Any, orders: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         target, table = (data_of(context, builder, signature.args[i], arguments[i]) for i in (0, 3))
-        target, words = builder.bitcast(target, _I32.as_pointer()), builder.bitcast(arguments[1], _WORDS)
+        target = builder.bitcast(target, _I32.as_pointer())
+        words = builder.bitcast(arguments[1], ir.VectorType(_I32, LANES))
         count = 16 if has_feature(context, "avx512f") else 8
         for first in range(0, LANES, count):
             some = _part(builder, words, first, count)
@@ -99,7 +99,7 @@ def pick(_: Any, planes: Any, codes: Any, out: Any, start: Any) -> Any:
             name = "llvm.x86.avx512.vpermi2var.qi.512"
             low, high = (emit_call(builder, name, octets, quarters[i], places, quarters[i + 1]) for i in (0, 2))
             found.append(builder.select(builder.icmp_signed("<", places, octets(None)), high, low))
-        entries = interleaved(interleaved(*found[:2], 1), interleaved(*found[2:], 1), 2)
+        entries = interleaved(interleaved(found[0], found[1], 1), interleaved(found[2], found[3], 1), 2)
         builder.store(entries, builder.bitcast(builder.gep(target, [start]), entries.type.as_pointer()), align=4)
 
     return types.void(planes, codes, out, types.intp), build

@@ -13,7 +13,7 @@ from grace_dl.kernels.arrays import size_of
 _buffers = threading.local()
 #: Making a view takes as long as a kernel does on a small tensor, so those of so many calls are kept.
 _MOST_LAYOUTS = 256
-_LINE, _SMALLEST_ALIGNED = 64, 1 << 14
+_LINE, _SMALLEST_ALIGNED = 64, 1 << 12
 
 
 def aligned(make: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -9,17 +9,7 @@ import numpy as np
 
 from grace_dl.errors import TransportError
 from grace_dl.kernels.cpu.counter_random import below, one_of_each_stretch
-from grace_dl.kernels.cpu.jit import (
-    BLOCK,
-    ZERO,
-    Array,
-    Arrays,
-    helper,
-    inline,
-    int64,
-    kernel,
-    saturate,
-)
+from grace_dl.kernels.cpu.jit import BLOCK, ZERO, Array, Arrays, helper, inline, int64, kernel, saturate
 from grace_dl.kernels.cpu.lanes import LANES, lane_numbers, splat, sum_of, where
 from grace_dl.kernels.cpu.memory import (
     at_address,
@@ -72,7 +62,10 @@ def take(values: Array, positions: Array, out: Array) -> None:
 @inline
 def _checked(position: int, out: Array) -> Any:
     if np.uint32(position) >= len(out):
-        raise TransportError("A payload names a position outside its tensor: it was damaged on the way.")
+        raise TransportError(
+            "A payload names a position outside its tensor: it was damaged on the way. "
+            "Check the network, and restart the job."
+        )
     return np.uint32(position)
 
 
@@ -80,7 +73,10 @@ def _checked(position: int, out: Array) -> Any:
 def _stride_of(values: Array, positions: Array) -> int:
     """A payload has one value for each position, or one value for them all."""
     if len(values) != 1 and len(values) != len(positions):
-        raise TransportError("A payload holds more or fewer values than positions: it was damaged on the way.")
+        raise TransportError(
+            "A payload holds more or fewer values than positions: it was damaged on the way. "
+            "Check the network, and restart the job."
+        )
     return int64(len(values) != 1)
 
 

@@ -170,7 +170,10 @@ def decode_fixed_point(
 ) -> None:
     """Values that a damaged payload lacks become NaN."""
     if any(own.size != -(-each.size // 32) * 2 for own, each in zip(classes, out)):
-        raise TransportError("A payload lacks the classes of some values: it was damaged on the way.")
+        raise TransportError(
+            "A payload lacks the classes of some values: it was damaged on the way. "
+            "Check the network, and restart the job."
+        )
     grid = grid_over(out)
     before, _ = _scan(gpu, grid, classes)
     gpu.over(_decode, grid, classes, before, ones, twos, floats, coarse * weight, fine * weight, out, weight, add)

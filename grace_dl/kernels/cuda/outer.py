@@ -205,7 +205,10 @@ def outer_step_at(
     """An entry that is outside its tensor, or far out of order, is left out: an error would wait for the device."""
     entries, ranks, sizes = (by_tensor(values), by_tensor(positions)), len(values), [each.size for each in weights]
     if any(some.size != places.size for some, places in zip(*entries)):
-        raise TransportError("A payload holds more or fewer values than positions: it was damaged on the way.")
+        raise TransportError(
+            "A payload holds more or fewer values than positions: it was damaged on the way. "
+            "Check the network, and restart the job."
+        )
     rooms = [split(gpu.zeroed(f"{each} of entries", sum(sizes), FLOAT32), sizes) for each in ("means", "peaks")]
     grid = grid_over(weights, STRETCH.value)
     gpu.over(

@@ -80,7 +80,10 @@ def _scatter(grid: Table, sources: Table, positions: Table, outs: Table, weight:
 
 def _require_a_value_for_each(values: Arrays, positions: Arrays) -> None:
     if any(some.size not in (1, places.size) for some, places in zip(values, positions)):
-        raise TransportError("A payload holds more or fewer values than positions: it was damaged on the way.")
+        raise TransportError(
+            "A payload holds more or fewer values than positions: it was damaged on the way. "
+            "Check the network, and restart the job."
+        )
 
 
 def scatter(gpu: Launcher, values: Arrays, positions: Arrays, out: Arrays, weight: float, add: bool) -> None:
