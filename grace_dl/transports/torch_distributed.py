@@ -114,7 +114,8 @@ class TorchDistributedTransport(Transport):
     name = "torch.distributed"
     ordered = has_broadcast = has_alltoall = True
     ragged = False
-    summable = Transport.summable | {"bfloat16"}
+    # Older Gloo cannot sum bfloat16, which then travels as float32.
+    summable = Transport.summable | ({"bfloat16"} if torch.__version__ >= "2.1" else set())
 
     def __init__(self, process_group: Any = None) -> None:
         if not dist.is_initialized():
