@@ -3,7 +3,8 @@
 The first hook on a process group creates a second group with the same ranks, back end and timeout. All hooks on the
 first group share it. A subgroup on MPI, or under `init_process_group(device_id=...)`, cannot create a group without the
 job's other ranks. There the hook uses the model's own group, and the backward pass waits until the ranks have compared
-their settings. Elsewhere it pauses for at most 50 ms per step, and sends later if the comparison is not done.
+their settings. Elsewhere it pauses for at most 50 ms per step, and sends later if the comparison is not done. On a link
+whose round trip takes over 10 ms, it pauses only in the first five steps.
 """
 
 from __future__ import annotations
