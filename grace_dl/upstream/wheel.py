@@ -12,6 +12,7 @@ import os
 import platform
 import pprint
 import shlex
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -123,10 +124,13 @@ class Wheel:
             CCACHE_BASEDIR=str(work),
             CCACHE_SLOPPINESS="include_file_ctime,include_file_mtime",
         )
-        ccache = None if self.recipe.finds_ccache else toolchain.which("ccache")
+        ccache = toolchain.which("ccache")
+        if ccache and not _compiles([ccache, *self.compilers["CC"]], work):
+            cache.warn("ccache fails, perhaps for a full or read-only cache, so this build does without it.")
+            variables["CCACHE_DISABLE"] = "1"
         for variable, command in self.compilers.items():
             variables[variable] = " ".join(map(shlex.quote, command))
-            if ccache and Path(command[0]).name != "ccache":
+            if ccache and not self.recipe.finds_ccache and Path(command[0]).name != "ccache":
                 # A script, since distutils links with only the first word of CXX.
                 script = work / "bin" / Path(command[0]).name
                 script.parent.mkdir(exist_ok=True)
@@ -139,6 +143,12 @@ class Wheel:
 def copy_whole(wheel: Path, folder: Path) -> Path:
     """Copies a wheel so that the folder never holds part of one."""
     return cache.write_whole(wheel.read_bytes(), folder / wheel.name)
+
+
+def _compiles(compiler: list[str], work: Path) -> bool:
+    # A file that no cache has seen, so that ccache has to store something.
+    (work / "probe.c").write_text(f"int probe_{os.urandom(8).hex()};\n")
+    return not subprocess.run([*compiler, "-c", "probe.c"], cwd=work, capture_output=True).returncode
 
 
 def _place_to_build() -> str:

@@ -180,7 +180,8 @@ def test_a_damaged_cache_is_made_again(sandbox):
 def test_an_unusable_cache_costs_a_build_and_one_warning(sandbox, spoil, tmp_path):
     (sandbox.site / "horovod" / "__init__.py").unlink()
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{spoil} && "$@"', "sh", *sandbox.command]
-    output = run(command, env={**sandbox.variables(1), "GRACE_DL_CACHE": tmp_path}).stdout
+    caches = {"GRACE_DL_CACHE": tmp_path, "CCACHE_DIR": tmp_path / "logs"}
+    output = run(command, env={**sandbox.variables(1), **caches}).stdout
     assert "Building" in output and output.count("grace-dl: warning:") == 1 and str(tmp_path) in output
     assert list(sandbox.root.glob("tmp/*")) == []
     sandbox.assert_first_build_is_untouched()
