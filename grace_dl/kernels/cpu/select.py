@@ -226,7 +226,7 @@ def _select(
     _keep_largest(positions, window(found, 0, count), side, cut, k, chosen, out, keys)
     for index in range(k if clears else 0):
         prefetch(values, chosen[np.uint64(min(index + AHEAD, k - 1))])
-        values[np.uint32(chosen[index])] = 0
+        viewed(values, np.float32)[np.uint32(chosen[index])] = 0  # Read-only gradients take this kernel too.
     return k
 
 
