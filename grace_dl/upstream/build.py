@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from grace_dl.upstream import UpstreamError, installed, pins, progress, source
+from grace_dl.upstream import UpstreamError, installed, installer, pins, progress, source
 from grace_dl.upstream.recipes import FRAMEWORKS, Recipe, compatibility, recipe_for
 from grace_dl.upstream.wheel import Wheel, copy_whole
 
@@ -98,5 +98,5 @@ def _choose_frameworks(recipe: Recipe) -> None:
     if not recipe.frameworks:
         raise UpstreamError(
             f"there is no framework to build {recipe.release.name} for. Install one of {', '.join(FRAMEWORKS)} first: "
-            f"{sys.executable} -m pip install torch"
+            f"{' '.join(installer.install_command())} torch"
         )

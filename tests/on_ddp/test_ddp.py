@@ -17,6 +17,8 @@ SCENARIOS = """
     half_precision_models one_overflowing_step two_models_in_one_backward the_models_own_process_group
     a_layer_unfrozen_later buckets_sent_whole a_group_for_another_device bad_input
 """.split()
+#: They use what plain DDP lacks in torch 1.13, which `make test-oldest-torch` runs.
+NEED_TORCH_2 = ("half_precision_models", "one_overflowing_step", "a_group_for_another_device")
 
 
 @pytest.fixture(scope="module", params=[2, 3, 4], ids="{} ranks".format)
@@ -33,6 +35,8 @@ def test_the_promises_hold(outcomes, spec):
     "case", [*(f"training {spec}" for spec in promises.SPECS), *(f"layers {mix}" for mix in MIXES), *SCENARIOS]
 )
 def test_under_the_hook(outcomes, case):
+    if torch.__version__.startswith("1.") and case in NEED_TORCH_2:
+        pytest.skip("needs a later torch")
     first, *others = outcomes[case]
     assert all(other == first for other in others)
 

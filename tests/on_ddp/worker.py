@@ -141,13 +141,15 @@ def powersgd_with_a_dozen_buckets():
 
 def sends_during_backward():
     module, sent = mlp(8, 64, 64, 64), []
-    model = DDP(module, bucket_cap_mb=0.001)
+    # Older torch gives its first bucket this size, whatever bucket_cap_mb is.
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024):
+        model = DDP(module, bucket_cap_mb=0.001)
     grace = register_hook(model, "topk:0.5,bucket_mb=0.001")
     module[0].weight.register_hook(lambda _: sent.append(grace.stats()["sent_bytes"]))
     for step in range(3):
         before = grace.stats()["sent_bytes"]
         # On a busy machine the ranks are further apart than backward would wait.
-        with mock.patch("grace_dl.dist.hook._SECONDS_FOR_CHECK", 60):
+        with mock.patch("grace_dl.dist.pause.Pause.__call__", lambda _, passes_within: passes_within(60)):
             square_loss(model, step).backward()
     assert sent[-1] - before > 0.8 * (grace.stats()["sent_bytes"] - before)
 

@@ -203,7 +203,8 @@ def resumes_bit_for_bit(me, spec):
         if step == 3:
             torch.save([grace.state_dict(), grace.gather_state_dict()], saved)
         results.append(exchange(grace, me.gradients(step)))
-    for state in torch.load(io.BytesIO(saved.getvalue()), weights_only=True):
+    # In torch 1.13, weights_only refuses even a Python float.
+    for state in torch.load(io.BytesIO(saved.getvalue()), weights_only=not torch.__version__.startswith("1.")):
         resumed = me.make(spec, "warmup_steps=1")
         resumed.load_state_dict(state)
         for step in (3, 4):
