@@ -119,7 +119,7 @@ class Bucketed(Communicator):
             group.check_entry(name, source)
         pairs, read = reversed(list(zip(named, sources))), self._read_settings
         with session.guard(harmless=(GraceError,)):
-            tickets = [session.send(group, tensor, name, read, False, source) for (name, tensor), source in pairs]
+            tickets = [session.take(group, tensor, name, read, False, source) for (name, tensor), source in pairs]
             return [session.receive(ticket) for ticket in reversed(tickets)]
 
     def send_step(self, tensor: Tensor, name: str) -> tuple[Any, Any]:

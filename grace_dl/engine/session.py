@@ -172,11 +172,18 @@ class Session:
             step.check.require(step.timeout)
         return True
 
-    def send(
-        self, group: Group | None, tensor: Tensor, name: str, read: ReadSettings, in_place: bool, source: Any = None
+    def send(self, group: Group | None, tensor: Tensor, name: str, read: ReadSettings, in_place: bool) -> Ticket:
+        """Without a group, the tensor is a step of its own."""
+        ticket = self.take(group, tensor, name, read, in_place, inputs.locate(self.framework, tensor, name))
+        if ticket.step.has_full_buckets:
+            with self.guard():
+                ticket.step.start_full_buckets()
+        return ticket
+
+    def take(
+        self, group: Group | None, tensor: Tensor, name: str, read: ReadSettings, in_place: bool, source: Array
     ) -> Ticket:
-        """Without a group, the tensor is a step of its own. `source` is its array, if the caller has located it."""
-        source = inputs.locate(self.framework, tensor, name) if source is None else source
+        """As `send`, for a tensor whose array has been located, but it leaves full buckets to `receive`."""
         others = self._extents.claim(name, *self.framework.extent(tensor, source)) if in_place and source.size else ()
         is_shared = bool(others) and self._is_any_in_flight(name, others)
         if group:
@@ -190,9 +197,7 @@ class Session:
         except BaseException as failure:  # A GPU has no room for the result.
             self.drop_steps(failure)
             raise
-        if step.add(name, entry):
-            with self.guard():
-                step.start_full_buckets()
+        step.add(name, entry)
         return Ticket(step, entry)
 
     def bundle_of(self, tickets: Mapping[str, Ticket]) -> Bundle | None:

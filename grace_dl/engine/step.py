@@ -112,6 +112,7 @@ class Step:
         self._full: list[int] = []
         self._tasks: dict[int, Task] = {}
         self._has_touched_state = False
+        self._threads = min(store.framework.threads(), MOST_THREADS)
         self.check = Check(channel, check_name, {**plan.description, "steps": self._steps}, plan.digest)
 
     def _footprint(self) -> tuple[bool, list[Any]]:
@@ -175,8 +176,12 @@ class Step:
         _, source, target = self._entries[index]
         return source is target and is_summed_alone(self.plan.methods[index], self.plan.specs[index])
 
-    def add(self, name: str, entry: Entry) -> bool:
-        """Says whether full buckets are waiting to start."""
+    @property
+    def has_full_buckets(self) -> bool:
+        """Whether any are waiting to start."""
+        return bool(self._full)
+
+    def add(self, name: str, entry: Entry) -> None:
         index = self.group.index[name]
         if index in self._entries:
             raise sent_twice(name)
@@ -186,7 +191,6 @@ class Step:
             self._awaited[bucket] -= 1
             if not self._awaited[bucket]:
                 self._full.append(bucket)
-        return bool(self._full)
 
     def add_all(self, entries: Mapping[int, Entry], per_bucket: Mapping[int, int]) -> None:
         """As `add`, for entries by their indices, of which each bucket gets so many."""
@@ -221,10 +225,9 @@ class Step:
         tensors, sources, targets = map(list, zip(*map(self._entries.__getitem__, section.members)))
         for handover in self._handovers:
             sources = [handover.with_unsent(spec, each, self._scale) for spec, each in zip(section.specs, sources)]
-        threads = min(store.framework.threads(), MOST_THREADS)
         return Job(
             section.specs,
-            section.spans_for(sources, threads),
+            section.spans_for(sources, self._threads),
             sources,
             targets,
             store.by_kind,
@@ -236,7 +239,7 @@ class Step:
             originals=tensors,
             store=store,
             gauge=section.gauge(store.ledger),
-            map=mapper(threads),
+            map=mapper(self._threads),
         )
 
     def poll(self) -> bool:

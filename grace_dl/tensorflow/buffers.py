@@ -5,24 +5,25 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
+from typing import Tuple
 
 import numpy as np
 
 _ALIGNMENT = 64
+#: Memory, and the first aligned address in it.
+_Block = Tuple[np.ndarray, int]
 
 
 class _Loan:
     """The base of every view of a lent block, so it lives exactly as long as the block is in use."""
 
-    def __init__(self, block: np.ndarray, size: int) -> None:
-        address = block.ctypes.data
-        start = address + -address % _ALIGNMENT
-        self._block = block
+    def __init__(self, block: _Block, size: int) -> None:
+        self._memory, start = block
         self.__array_interface__ = {"version": 3, "data": (start, False), "typestr": "|u1", "shape": (size,)}
 
 
 @functools.lru_cache(maxsize=256)
-def _idle_blocks(size: int) -> list[np.ndarray]:
+def _idle_blocks(size: int) -> list[_Block]:
     return []
 
 
@@ -35,7 +36,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     try:
         block = idle.pop()
     except IndexError:
-        block = np.empty(size + _ALIGNMENT, np.uint8)
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        block = memory, memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT
     loan = _Loan(block, size)
     weakref.finalize(loan, idle.append, block)
     return np.asarray(loan).view(dtype).reshape(shape)
