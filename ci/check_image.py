@@ -75,7 +75,7 @@ def check_kernels(log: str) -> None:
 def check_sharded_updates(image: Image) -> None:
     """The example exchanges 2-bit updates between two pairs of FSDP2 ranks."""
     loopback = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    launch = "torchrun --master-addr 127.0.0.1 --nproc-per-node 4 examples/fsdp.py".split()
+    launch = "torchrun --local-addr 127.0.0.1 --nproc-per-node 4 examples/fsdp.py".split()
     with image.started(Node("sharded", launch, loopback, {**TRAINING_VARIABLES, "GLOO_SOCKET_IFNAME": "lo"})) as job:
         log = finish(job)
     reported = re.search(r"steps, loss ([\d.]+)", log)

@@ -82,13 +82,13 @@ def run_suite(suite: configparser.SectionProxy, tree: Path, work: Path) -> list[
     programs, ranks, file = ROOT / ".venv" / suite["stack"] / "bin", suite.getint("ranks", 1), tree / suite["file"]
     helpers, reports = work / f"helpers-{suite['stack']}", work / suite.name
     if not helpers.exists():
-        install = [programs / "python", *"-m pip install --quiet mock parameterized --target".split(), helpers]
+        install = [f"{programs}/python", *"-m pip install --quiet mock parameterized --target".split(), str(helpers)]
         subprocess.run(install, check=True)
     # Only pytest's status is dropped: horovodrun would end the other ranks before they had written their reports.
     pytest = 'python -m pytest -v -p no:cacheprovider --junit-xml="$0/${HOROVOD_RANK:-0}.xml" "$1" || true'
     launcher = ["horovodrun", "--gloo", "-np", str(ranks), "-H", f"localhost:{ranks}"] if ranks > 1 else []
     variables = {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": str(helpers), "OMP_NUM_THREADS": "1"}
-    variables.update(setting.split("=", 1) for setting in suite.get("variables", "").split())
+    variables.update(setting.partition("=")[::2] for setting in suite.get("variables", "").split())
     with (work / f"{suite.name}.log").open("w") as log:
         try:
             subprocess.run(

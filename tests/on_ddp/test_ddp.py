@@ -54,6 +54,8 @@ def test_the_example_learns_and_resumes_bit_for_bit(tmp_path):
         return float(re.search(r"accuracy ([\d.]+)", run(run_example).stdout)[1])
 
     assert train(10, "straight") > 0.8
+    if torch.__version__.startswith("1."):
+        pytest.skip("the example resumes with weights_only, which refuses a Python float in torch 1.13")
     train(3, "resumed"), train(10, "resumed")
     straight, resumed = (torch.load(tmp_path / name, weights_only=True) for name in ("straight", "resumed"))
     torch.testing.assert_close(resumed["model"], straight["model"], rtol=0, atol=0)
