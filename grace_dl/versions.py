@@ -6,7 +6,7 @@ import re
 import warnings
 
 TESTED = {
-    "torch": ("1.4", "2.13"),
+    "torch": ("1.4", "2.16"),
     "tensorflow": ("1.15", "2.22"),
     "keras": ("2.2", "3.16"),
     "mxnet": ("1.9", "1.9"),
