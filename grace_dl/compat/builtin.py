@@ -36,11 +36,11 @@ _SHARED = {("powersgd", "powersgd"): ("rank", "compress_rank"), ("efsignsgd", "e
 class KeptTensors(MutableMapping[str, Any]):
     """One kind of a built-in part's state, as the dict of tensors that GRACE's classes have."""
 
-    def __init__(self, framework: Framework, arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, framework: Framework, arrays: StateTable) -> None:
         self._framework, self._arrays = framework, arrays
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._framework.to_tensor(self._arrays[name])
+        return self._framework.to_tensor(self._arrays.lend(name))
 
     def __setitem__(self, name: str, tensor: Tensor) -> None:
         if not self._framework.is_tensor(tensor):

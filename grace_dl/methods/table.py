@@ -12,9 +12,18 @@ from grace_dl.methods.job import Spec
 class StateTable(Dict[str, Array]):
     """Arrays by tensor name. Whoever reads one gets its true value."""
 
+    #: The names of the arrays that a script has been given. It may keep them, so nothing is put off for those.
+    _lent: frozenset[str] = frozenset()
+
     def __init__(self) -> None:
         super().__init__()
         self._deferred: dict[str, tuple[Array, Deferral, int]] = {}
+
+    def lend(self, name: str) -> Array:
+        array = self[name]
+        if name not in self._lent:
+            self._lent |= {name}
+        return array
 
     def catch_up(self, names: Iterable[str]) -> None:
         for name in names:
@@ -63,6 +72,7 @@ class Deferral:
         table = self._table()
         for index, name in enumerate(self._names[span], span.start):
             table._deferred[name] = dict.get(table, name), self, index
+        table.catch_up(table._lent.intersection(self._names[span]))
 
     def take(self, span: slice) -> list[bool]:
         """For each tensor, whether its subtraction is still to be done. If so, the caller has to do it."""

@@ -55,6 +55,18 @@ def test_spans_and_threads_change_nothing(spec, threads, monkeypatch):
     assert_same(train(spec), expected)
 
 
+@pytest.mark.parametrize("spec", SPECS[:3])
+def test_a_residual_that_a_script_keeps_stays_true(spec):
+    def work(me):
+        grace = me.make(spec)
+        grace.step_all(gradients(me.rank, 0))
+        kept = grace.memory.residuals["0"]
+        grace.step_all(gradients(me.rank, 1))
+        assert_same(kept.clone(), grace.memory.residuals["0"])
+
+    on_ranks(2, work)
+
+
 @pytest.mark.filterwarnings("ignore:The memory that was replaced")
 @pytest.mark.parametrize("spec", SPECS[:3])
 def test_a_memory_that_is_put_aside_keeps_its_residuals(spec):
