@@ -135,7 +135,7 @@ class Trials:
             [
                 f"{self._verdict()}: {', '.join(timed)}.",
                 *([self._margin()] if self.method != NONE and len(self._exchanges[self.method]) > 1 else []),
-                f"The link carries {8e-9 * self._link.rate:.3g} Gb/s, and a round takes {_ms(self._link.latency)}.",
+                f"The link carries {8e-9 * self._link.rate:.3g} Gb/s, with a latency of {_ms(self._link.latency)}.",
                 *([f"Not tried, as their bytes alone would take: {', '.join(untried)}."] if untried else []),
             ]
         )

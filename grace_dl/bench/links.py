@@ -36,7 +36,9 @@ def _read(text: str) -> tuple[float, int]:
     """The gigabits a second, and the milliseconds of a round trip."""
     match = _RATE.fullmatch(text.strip().lower())
     if not match or not float(match[1]) or re.search("B(/s|ps)", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a link. Write {LOOPBACK}, or a rate in bits: 1Gb/s, 100Mb/s")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a link. Write {LOOPBACK}, or a rate in bits such as 100Mb/s, or 1Gb/s+40ms with a delay."
+        )
     return float(match[1]) / (1000 if match[2] == "m" else 1), int(match[3] or 0)
 
 

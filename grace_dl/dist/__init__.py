@@ -80,6 +80,11 @@ def register_hook(ddp_model: nn.Module, grace: Any) -> Any:
 
 def grace_for(spec: Any) -> Any:
     """For `enable` and the trainers: the grace object that a spec, or else GRACE_DL, stands for."""
+    if isinstance(spec, torch.optim.Optimizer):
+        raise SettingsError(
+            f"The spec must be a string or a grace object, but it is the optimizer {type(spec).__name__}. "
+            "Pass the spec before the optimizer, as in enable(model, spec, optimizer)."
+        )
     spec = os.environ.get("GRACE_DL") if spec is None else spec
     return grace_from_params(spec) if not spec or isinstance(spec, (str, Mapping)) else spec
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from hashlib import blake2b
+from string import digits
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -107,6 +108,13 @@ def explain(descriptions: Sequence[dict[str, Any]]) -> str:
     except (LookupError, TypeError, ValueError, AttributeError):
         raise TransportError(_DAMAGED) from None
     found = [f"rank {rank} says: {complaint}" for rank, complaint in enumerate(complaints) if complaint]
+    calls = [each.get("the call") for each in facts]
+    if None not in calls and len({str(call).rstrip(digits) for call in calls}) > 1:
+        # The other differences follow from this one.
+        return (
+            f"The ranks disagree: the call is {_by_rank(calls)}. Every rank must take the same number of steps, make "
+            "the same calls, and resume from the same checkpoint."
+        )
     for subject in dict.fromkeys(subject for each in facts for subject in each):
         values = [each.get(subject, "absent") for each in facts]
         follows_from_another = "absent" in values and not subject.startswith("the tensor")

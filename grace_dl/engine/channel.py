@@ -71,7 +71,8 @@ class Task:
             if not all(_is_done_by(pending, deadline) for pending in self._pending):
                 raise TransportError(
                     f"No answer from the other ranks within {timeout:g} s, in {self._what}. One of them has stopped, "
-                    "or makes other calls than this one. If it is only slow, raise the `timeout` setting."
+                    "makes other calls than this one, or has another kind of spec (`off`, or one with `every`). If it "
+                    "is only slow, raise the `timeout` setting."
                 )
         except BaseException as failure:
             self._channel.give_up(f"{type(failure).__name__} in {self._what}", timeout)

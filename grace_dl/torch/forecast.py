@@ -61,7 +61,7 @@ class Forecast:
         ]
         advice = f'Use "{self.spec}".' if self.spec != DENSE else 'Compression will not pay here. Use "off".'
         return (
-            f"The link carries {8e-6 * self.link.rate:,.0f} Mb/s, and a round takes {1000 * self.link.latency:.2g} ms. "
+            f"The link carries {8e-6 * self.link.rate:,.0f} Mb/s, with a latency of {1000 * self.link.latency:.2g} ms. "
             f"A step that sends nothing takes {1000 * self.computing:,.1f} ms.\n\n"
             f"{table(['spec', 'expected ms a step', 'times as fast as dense'], rows)}\n\n{advice}"
         )

@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
         if finding.cure:
             print(f"{'':28}to fix it: {finding.cure}")
             problems += 1
+    if not problems:
+        print("No problems. What is absent matters only if you use it: DDP needs neither Horovod nor BytePS.")
     return 1 if problems else 0
 
 

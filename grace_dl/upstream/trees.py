@@ -68,7 +68,10 @@ def _git_cure(release: pins.Release, tree: Path, misfits: list[str]) -> tuple[li
         # A checkout may trip over any edit, not only over those that the patches do.
         edited = [line[3:] for line in states if line[3:] in in_the_way or (tagged != head and line[0] != "?")]
         if edited:
-            reasons = ["Your edits are in the way: `git stash` sets them aside, and `git stash pop` brings them back"]
+            reasons = [
+                "Your edits are in the way: `git stash` sets them aside, and `git stash pop` brings them back, with a "
+                "conflict to resolve wherever a patch has changed the same line"
+            ]
             commands.append(["git", "-C", str(tree / folder), "stash", "push", "-u", "--", *edited])
     if tagged != head:
         reasons.append(f"The clone is not at the tag {release.tag}")

@@ -5,7 +5,7 @@ from support.launch import ROOT
 FRONT_ENDS = {"torch", "dist", "tensorflow", "mxnet"}
 BELOW_FRONT_ENDS = {"kernels", "transports", "methods", "framework", "state", "engine", "updates", "compat", "auto"}
 ALLOWED = {
-    "upstream": set(),
+    "upstream": {"versions"},
     "kernels": set(),
     "transports": {"kernels"},
     "methods": {"kernels"},

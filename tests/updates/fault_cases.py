@@ -68,7 +68,9 @@ def a_setting_that_one_rank_changes_later_is_named_and_nothing_is_lost(site):
 @cases.on(each=[SPEC, f"{SPEC},overlap=true"])
 def settle_on_a_rank_that_is_a_whole_round_behind_is_named(site, spec):
     run = Run(site, spec).train(3)
-    assert_all_told(site, error_of(lambda: run.train(site.rank != 1).settled()), "DisagreementError", "rank 1")
+    message = error_of(lambda: run.train(site.rank != 1).settled())
+    assert_all_told(site, message, "DisagreementError", "rank 1")
+    assert "the outer step" not in message
 
 
 @cases.on(each=["signsgd", "signum", "terngrad", "dgc:0.1", "auto"])
@@ -116,6 +118,7 @@ def calls_that_cannot_work_are_refused_by_name(site):
     refused = {
         "enable": lambda: register_hook(wrapped(), SPEC),
         "optimizer": lambda: enable(wrapped(), SPEC),
+        "before the optimizer": lambda: enable(wrapped(), torch.optim.SGD(wrapped().parameters(), lr=1.0), SPEC),
         "join": joined,
         "ZeroRedundancyOptimizer": sharded,
         "every": lambda: site.job.grace(SPEC).step(torch.ones(3), "bias"),
