@@ -19,7 +19,7 @@ from grace_dl.kernels.host import HOST, as_float32, converted
 from grace_dl.methods.base import Batch, Codec
 from grace_dl.methods.casts import Dense, dense_codec
 from grace_dl.methods.catalogue import check_memory
-from grace_dl.methods.job import Job, Spec, State
+from grace_dl.methods.job import Job, Spec
 from grace_dl.methods.memories import DgcFeedback, Feedback, PowerSGDFeedback
 from grace_dl.methods.powersgd import PowerSGD
 from grace_dl.methods.schemes.gathered import compensated
@@ -96,7 +96,7 @@ class Builtin(Part):
     _method: ClassVar[Any] = None
     _catalogue_name: ClassVar[str]
     _kinds_of_state: ClassVar[tuple[str, ...]]
-    _state: State
+    _state: dict[str, StateTable]
     _ledger: Ledger
     #: The settings that the script has assigned since `read_pair` last looked, or None before it has.
     _assigned: set[str] | None = None
@@ -264,7 +264,7 @@ def label(part: Any) -> str:
     return part._catalogue_name if isinstance(part, Builtin) and _is_stock(part) else type(part).__name__
 
 
-def attach(part: Builtin, ledger: Ledger) -> State:
+def attach(part: Builtin, ledger: Ledger) -> dict[str, StateTable]:
     """Has a part count its steps with a grace object, and returns its tables."""
     vars(part)["_ledger"] = ledger
     return part._state
