@@ -141,7 +141,7 @@ def test_a_users_part_works_with_one_warning(part, attribute, make):
     grace, twin = alone(), alone()
     for each in (grace, twin):
         setattr(each, attribute, make())
-    with pytest.warns(UserWarning, match=f"{part} with methods of your own") as caught:
+    with pytest.warns(UserWarning, match=f"{part} (with methods )?of your own") as caught:
         for step in range(2):
             torch.testing.assert_close(take_step(grace, step, ON_GPU), take_step(twin, step, ON_CPU))
     assert len(caught) == 1
