@@ -13,6 +13,7 @@ from typing import Any, Callable, ClassVar, Optional
 import numpy as np
 
 from grace_dl.kernels.cpu.jit import NOTHING
+from grace_dl.kernels.device import Device
 from grace_dl.methods.base import Batch, Codec, Fields, SparseCodec
 from grace_dl.methods.job import Arrays, Job, split
 from grace_dl.methods.rounds import Rounds, Sum
@@ -39,6 +40,10 @@ class Feedback(Configured):
     def gain(self) -> float:
         """What turns the mean of the decoded payloads into the result."""
         return 1.0
+
+    def is_fused_on(self, device: Device) -> bool:
+        """Whether it is one residual, which that device's kernels can update in the pass that adds the gradient."""
+        return False
 
     def agree(self, job: Job) -> Rounds:
         """What the ranks must settle before they can compensate."""
@@ -71,6 +76,9 @@ class KeptResidual(Feedback):
     def factors(self) -> tuple[float, float]:
         """Those of the residual and of the gradient."""
         return 1.0, 1.0
+
+    def is_fused_on(self, device: Device) -> bool:
+        return device.takes_feeds
 
     def feed(self, gradients: Batch) -> Batch:
         job, (beta, gamma) = gradients.job, self.factors

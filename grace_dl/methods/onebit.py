@@ -9,7 +9,7 @@ from grace_dl.kernels import cpu
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 from grace_dl.methods.base import Batch, Codec, Fields, Scheme, packed_words
 from grace_dl.methods.job import Job, Spec
-from grace_dl.methods.memories import Feedback, KeptResidual
+from grace_dl.methods.memories import Feedback
 from grace_dl.methods.rounds import Rounds
 from grace_dl.methods.schemes.gathered import Gathered
 from grace_dl.methods.table import Deferral
@@ -31,8 +31,7 @@ class OneBit(Codec):
         return packed_words(size, 1), 2
 
     def scheme(self, memory: Feedback, specs: Sequence[Spec]) -> Scheme | None:
-        defers = isinstance(memory, KeptResidual) and specs[0].device.takes_feeds
-        return _SubtractingLater(self, memory, specs) if defers else None
+        return _SubtractingLater(self, memory, specs) if memory.is_fused_on(specs[0].device) else None
 
     def encode(self, batch: Batch, fields: Fields) -> None:
         batch.kernels.side_means(batch.values, batch.peaks, *fields, *batch.feed)

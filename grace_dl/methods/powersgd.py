@@ -13,15 +13,14 @@ import numpy as np
 
 from grace_dl.kernels import cpu
 from grace_dl.kernels.arrays import Array
+from grace_dl.kernels.cpu.jit import NOTHING
 from grace_dl.kernels.dtypes import FLOAT32
 from grace_dl.methods.base import Batch, Codec, Fields, Scheme
 from grace_dl.methods.job import Arrays, Job, Spec, split
-from grace_dl.methods.memories import Feedback, KeptResidual
+from grace_dl.methods.memories import Feedback
 from grace_dl.methods.rounds import Rounds, Sum
 from grace_dl.methods.settings import without_effect
 from grace_dl.methods.table import Deferral
-
-_NOTHING = np.empty(0, np.float32)
 
 
 def _headroom(p: Arrays, rank: int) -> list[float]:
@@ -56,8 +55,7 @@ class PowerSGD(Codec):
         return len(spec.shape) > 1 and spec.size > 0 and sum(self.lengths(spec.shape, spec.size)) < spec.size
 
     def scheme(self, memory: Feedback, specs: Sequence[Spec]) -> Scheme:
-        defers = isinstance(memory, KeptResidual) and specs[0].device.takes_feeds
-        return (_SubtractingLater if defers else TwoSums)(self, memory, specs)
+        return (_SubtractingLater if memory.is_fused_on(specs[0].device) else TwoSums)(self, memory, specs)
 
     def _kept_q(self, job: Job, span: slice) -> Arrays:
         return job.kept("q_memory", span, [(self.rank, spec.size // spec.shape[0]) for spec in job.specs[span]])
@@ -76,7 +74,7 @@ class PowerSGD(Codec):
         """Sets a peak that is finite if all of Q is. A Q that is kept as zeros is drawn anew."""
         job.kernels.compensate(q, self._kept_q(job, span), 0.0, float(self.use_memory), peaks)
 
-    def expand(self, fields: Fields, out: Batch, weight: float, residuals: Arrays | np.ndarray = _NOTHING) -> None:
+    def expand(self, fields: Fields, out: Batch, weight: float, residuals: Arrays | np.ndarray = NOTHING) -> None:
         room = _headroom(fields[0], self.rank)
         weights = [weight * each for each in room]
         out.kernels.expand(*fields, self.rank, out.values, weights, residuals, [-each for each in room])
@@ -135,7 +133,7 @@ class TwoSums(Scheme):
         return Batch(job, span, job.kept("residuals", span)) if self._memory.keeps else self._compensated(job, span)
 
     def _expand(self, fields: Fields, out: Batch) -> None:
-        residuals = out.job.kept("residuals", out.span) if self._memory.keeps else _NOTHING
+        residuals = out.job.kept("residuals", out.span) if self._memory.keeps else NOTHING
         self._codec.expand(fields, out, out.job.scale, residuals)
 
 
@@ -149,7 +147,7 @@ class _SubtractingLater(TwoSums):
         p, q, weights = self._own_p, self._own_q, [-room for room in _headroom(self._own_p, codec.rank)]
 
         def subtract(residual: Array, index: int) -> None:
-            cpu.expand([p[index]], [q[index]], codec.rank, _NOTHING, 0.0, [residual], weights[index])
+            cpu.expand([p[index]], [q[index]], codec.rank, NOTHING, 0.0, [residual], weights[index])
 
         self._weights, self._deferral = weights, Deferral(specs, subtract)
 
@@ -165,7 +163,7 @@ class _SubtractingLater(TwoSums):
     def _compensated(self, job: Job, span: slice) -> Batch:
         gradients, deferred = job.read(span), self._deferral.take(span)
         batch = self._memory.feed(Batch(job, span, gradients, self._peaks[span]))
-        last_q = [q if is_deferred else _NOTHING for q, is_deferred in zip(self._own_q[span], deferred)]
+        last_q = [q if is_deferred else NOTHING for q, is_deferred in zip(self._own_q[span], deferred)]
         return batch._replace(feed=(*batch.feed, last_q, self._weights[span]))
 
     def _expand(self, fields: Fields, out: Batch) -> None:

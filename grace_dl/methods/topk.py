@@ -15,7 +15,7 @@ from typing import Optional, Sequence
 from grace_dl.kernels.dtypes import FLOAT32, INT32
 from grace_dl.methods.base import Batch, Fields, Scheme, SparseCodec, share_of
 from grace_dl.methods.job import Arrays, Job, Spec
-from grace_dl.methods.memories import Feedback, KeptResidual
+from grace_dl.methods.memories import Feedback
 from grace_dl.methods.schemes.gathered import Gathered
 from grace_dl.methods.settings import only_if_given, without_effect
 
@@ -36,7 +36,7 @@ class Entries(SparseCodec):
         return True
 
     def scheme(self, memory: Feedback, specs: Sequence[Spec]) -> Scheme | None:
-        clears = isinstance(memory, KeptResidual) and specs[0].device.takes_feeds and not self.rounds_values
+        clears = memory.is_fused_on(specs[0].device) and not self.rounds_values
         return _ClearingOnTheWay(self, memory, specs) if clears else None
 
     def entries_of(self, payloads: Sequence[Fields], batch: Batch) -> Sequence[Fields]:

@@ -24,6 +24,7 @@ from grace_dl.kernels.cpu.memory import (
     viewed,
     window,
 )
+from grace_dl.kernels.damage import MISSING_CLASSES
 
 _BYTE, _SHORT, _FLOAT = 1, 2, 3
 #: Adding this leaves a small value, rounded to the nearest whole number, in the lowest bits.
@@ -157,10 +158,7 @@ def decode_fixed_point(
     add: bool,
 ) -> None:
     if len(classes) != -(-len(out) // LANES) * 2:
-        raise TransportError(
-            "A payload lacks the classes of some values: it was damaged on the way. "
-            "Check the network, and restart the job."
-        )
+        raise TransportError(MISSING_CLASSES)
     small, medium = stack_block(np.int8), stack_block(np.int16)
     large = stack_block(np.float32)
     byte_stream, short_stream = viewed(ones, np.int8), viewed(twos, np.int16)

@@ -37,7 +37,8 @@ ALONE = np.zeros(1, np.int64)
 # Kernels allocate nothing, so they need not count references to their arrays.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
-_FILES = [Path(__file__).parents[1] / "dtypes.py", *sorted(Path(__file__).parent.glob("*.py"))]
+_FOLDER = Path(__file__).parent
+_FILES = [_FOLDER.parent / "damage.py", _FOLDER.parent / "dtypes.py", *sorted(_FOLDER.glob("*.py"))]
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
 _warned_of_cache: list[str] = []
 

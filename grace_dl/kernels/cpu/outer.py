@@ -28,6 +28,7 @@ from grace_dl.kernels.cpu.jit import (
 from grace_dl.kernels.cpu.lanes import LANES, splat
 from grace_dl.kernels.cpu.memory import prefetch, stack_block, store
 from grace_dl.kernels.cpu.scratch import scratch
+from grace_dl.kernels.damage import UNEQUAL_FIELDS
 
 #: How many entries ahead their weights are asked for.
 _AHEAD = 32
@@ -147,10 +148,7 @@ def outer_step_at(
     for index, (own_values, own_positions) in enumerate(zip(zip(*values), zip(*positions))):
         lengths = list(map(len, own_positions))
         if list(map(len, own_values)) != lengths:
-            raise TransportError(
-                "A payload holds more or fewer values than positions: it was damaged on the way. "
-                "Check the network, and restart the job."
-            )
+            raise TransportError(UNEQUAL_FIELDS)
         ends = np.array(list(accumulate(lengths)) * 3, np.int64)
         joined = scratch("joined entries", [sum(lengths)] * 2)
         entries = np.concatenate(own_values, out=joined[0]), np.concatenate(own_positions, out=joined[1].view(np.int32))

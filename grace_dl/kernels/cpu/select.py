@@ -37,7 +37,7 @@ from grace_dl.kernels.cpu.memory import (
 from grace_dl.kernels.cpu.outer import subtract
 from grace_dl.kernels.cpu.permutes import append
 from grace_dl.kernels.cpu.scratch import scratch
-from grace_dl.kernels.cpu.sparse import AHEAD, gather
+from grace_dl.kernels.cpu.sparse import AHEAD, gather, look_ahead
 
 _LARGEST_SAMPLE = 8192
 #: A sample is made of runs, which cost one cache line each.
@@ -225,7 +225,7 @@ def _select(
         count = _collect(values, empty, (window(gradient, 0, 0), beta, gamma), side, cut, positions, found, empty)[0]
     _keep_largest(positions, window(found, 0, count), side, cut, k, chosen, out, keys)
     for index in range(k if clears else 0):
-        prefetch(values, chosen[np.uint64(min(index + AHEAD, k - 1))])
+        look_ahead(values, window(chosen, 0, k), index)
         viewed(values, np.float32)[np.uint32(chosen[index])] = 0  # Read-only gradients take this kernel too.
     return k
 

@@ -23,6 +23,7 @@ from grace_dl.kernels.cpu.memory import (
     whole,
     window,
 )
+from grace_dl.kernels.damage import UNEQUAL_FIELDS
 
 #: How many positions ahead their values are asked for.
 AHEAD = 24
@@ -32,14 +33,14 @@ _VALUES, _STRIDE, _POSITIONS, _COUNT, _DONE = range(5)
 
 
 @inline
-def _look_ahead(values: Array, positions: Array, index: int) -> None:
+def look_ahead(values: Array, positions: Array, index: int) -> None:
     prefetch(values, positions[np.uint64(min(index + AHEAD, len(positions) - 1))])
 
 
 @helper
 def gather(values: Array, positions: Array, out: Array) -> None:
     for index in range(len(positions)):
-        _look_ahead(values, positions, index)
+        look_ahead(values, positions, index)
         out[index] = values[np.uint32(positions[index])]
 
 
@@ -73,17 +74,14 @@ def _checked(position: int, out: Array) -> Any:
 def _stride_of(values: Array, positions: Array) -> int:
     """A payload has one value for each position, or one value for them all."""
     if len(values) != 1 and len(values) != len(positions):
-        raise TransportError(
-            "A payload holds more or fewer values than positions: it was damaged on the way. "
-            "Check the network, and restart the job."
-        )
+        raise TransportError(UNEQUAL_FIELDS)
     return int64(len(values) != 1)
 
 
 @helper
 def _add_at(values: Array, stride: int, positions: Array, out: Array, factor: Any) -> None:
     for index in range(len(positions)):
-        _look_ahead(out, positions, index)
+        look_ahead(out, positions, index)
         position = _checked(positions[np.uint64(index)], out)
         out[position] = saturate(out[position] + factor * values[np.uint64(index * stride)])
 
@@ -152,5 +150,5 @@ def scatter(values: Arrays, positions: Arrays, out: Arrays, weight: float, add: 
 @kernel
 def clear_at(positions: Array, out: Array) -> None:
     for index in range(len(positions)):
-        _look_ahead(out, positions, index)
+        look_ahead(out, positions, index)
         out[_checked(positions[index], out)] = 0

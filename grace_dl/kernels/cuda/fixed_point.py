@@ -29,6 +29,7 @@ from grace_dl.kernels.cuda.launcher import Launcher
 from grace_dl.kernels.cuda.packing import load_codes, store_codes
 from grace_dl.kernels.cuda.reductions import SLOTS, arrives_last, own_slots, scan
 from grace_dl.kernels.cuda.tables import Grid, float_bits, grid_over
+from grace_dl.kernels.damage import MISSING_CLASSES
 
 _BYTE, _SHORT, _FLOAT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 #: Adding and subtracting it rounds to a whole number, and halves to an even one.
@@ -170,10 +171,7 @@ def decode_fixed_point(
 ) -> None:
     """Values that a damaged payload lacks become NaN."""
     if any(own.size != -(-each.size // 32) * 2 for own, each in zip(classes, out)):
-        raise TransportError(
-            "A payload lacks the classes of some values: it was damaged on the way. "
-            "Check the network, and restart the job."
-        )
+        raise TransportError(MISSING_CLASSES)
     grid = grid_over(out)
     before, _ = _scan(gpu, grid, classes)
     gpu.over(_decode, grid, classes, before, ones, twos, floats, coarse * weight, fine * weight, out, weight, add)

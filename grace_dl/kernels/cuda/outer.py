@@ -31,6 +31,7 @@ from grace_dl.kernels.cuda.reductions import store_peak
 from grace_dl.kernels.cuda.select import select_largest
 from grace_dl.kernels.cuda.sparse import LISTS, RUN, STRETCH, bounds_of, by_tensor, search_lists
 from grace_dl.kernels.cuda.tables import grid_over
+from grace_dl.kernels.damage import UNEQUAL_FIELDS
 from grace_dl.kernels.dtypes import FLOAT32
 
 #: A vector's load or store has one mask for its four values.
@@ -205,10 +206,7 @@ def outer_step_at(
     """An entry that is outside its tensor, or far out of order, is left out: an error would wait for the device."""
     entries, ranks, sizes = (by_tensor(values), by_tensor(positions)), len(values), [each.size for each in weights]
     if any(some.size != places.size for some, places in zip(*entries)):
-        raise TransportError(
-            "A payload holds more or fewer values than positions: it was damaged on the way. "
-            "Check the network, and restart the job."
-        )
+        raise TransportError(UNEQUAL_FIELDS)
     rooms = [split(gpu.zeroed(f"{each} of entries", sum(sizes), FLOAT32), sizes) for each in ("means", "peaks")]
     grid = grid_over(weights, STRETCH.value)
     gpu.over(

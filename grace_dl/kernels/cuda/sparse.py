@@ -23,6 +23,7 @@ from grace_dl.kernels.cuda.jit import (
 )
 from grace_dl.kernels.cuda.launcher import Launcher
 from grace_dl.kernels.cuda.tables import Keys, grid_over
+from grace_dl.kernels.damage import UNEQUAL_FIELDS
 
 #: A program's share of the entries. Each costs a trip to memory of its own, so a block would be too many.
 RUN = tl.constexpr(512)
@@ -80,10 +81,7 @@ def _scatter(grid: Table, sources: Table, positions: Table, outs: Table, weight:
 
 def _require_a_value_for_each(values: Arrays, positions: Arrays) -> None:
     if any(some.size not in (1, places.size) for some, places in zip(values, positions)):
-        raise TransportError(
-            "A payload holds more or fewer values than positions: it was damaged on the way. "
-            "Check the network, and restart the job."
-        )
+        raise TransportError(UNEQUAL_FIELDS)
 
 
 def scatter(gpu: Launcher, values: Arrays, positions: Arrays, out: Arrays, weight: float, add: bool) -> None:

@@ -19,7 +19,7 @@ from grace_dl.methods.base import ALONE, Batch, Codec, Fields
 from grace_dl.methods.job import Spec, split
 from grace_dl.methods.rounds import Gather, GatherVarying
 
-_DAMAGED = (
+WRONG_LENGTH = (
     "A message's length is not the expected one: it was damaged on the way. Check the network, and restart the job."
 )
 
@@ -62,22 +62,22 @@ class Layout:
         """Views of the ranks' messages, once it is sure that none reaches outside its own."""
         if not self.codec.varying:
             if any(len(words) != self.length for words in messages):
-                raise TransportError(_DAMAGED)
+                raise TransportError(WRONG_LENGTH)
             return list(map(self.open_padded, messages))
         if any(len(words) < self.header for words in messages):
-            raise TransportError(_DAMAGED)
+            raise TransportError(WRONG_LENGTH)
         headers = device.download_joined([words[self.count : self.header] for words in messages])
         return list(map(self._open_varying, messages, headers.reshape(-1, *self.lengths.shape).astype(np.int64)))
 
     def _open_varying(self, words: Array, lengths: np.ndarray) -> Message:
         if (lengths < 0).any() or (lengths > self.lengths).any() or self.header + lengths.sum() != len(words):
-            raise TransportError(_DAMAGED)
+            raise TransportError(WRONG_LENGTH)
         return Message(self, words, _bounds(lengths, self.header))
 
     def open_padded(self, words: Array) -> Message:
         """Views of a message of fixed size, which may be followed by anything."""
         if len(words) < self.length:
-            raise TransportError(_DAMAGED)
+            raise TransportError(WRONG_LENGTH)
         if type(words) is DeviceArray:
             return words.remembered(self, lambda: Message(self, words, self._bounds))
         return Message(self, words, self._bounds)

@@ -12,6 +12,7 @@ from grace_dl.kernels.dtypes import INT32
 from grace_dl.methods.base import Scheme
 from grace_dl.methods.job import Arrays, Job
 from grace_dl.methods.rounds import Round, Rounds
+from grace_dl.methods.schemes.message import WRONG_LENGTH
 
 _whereabouts, _name = attrgetter("address", "shape", "dtype", "strides"), attrgetter("name")
 
@@ -77,10 +78,7 @@ def _as_list(outcome: Any) -> Arrays:
 def _move(gpu: Any, arrived: Arrays, expected: Arrays) -> None:
     """Some transports deliver into new memory at every step."""
     if [each.nbytes for each in arrived] != [each.nbytes for each in expected]:
-        raise TransportError(
-            "A message's length is not the expected one: it was damaged on the way. Check the network, and restart "
-            "the job."
-        )
+        raise TransportError(WRONG_LENGTH)
     moved = [(new.view(INT32), old.view(INT32)) for new, old in zip(arrived, expected) if new.address != old.address]
     if moved:
         gpu.copy(*map(list, zip(*moved)))
